@@ -1,0 +1,39 @@
+// The sequences of steps that turn one sharding into another: slice first, gather last.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "graph.h"
+
+namespace hlopass {
+
+// Prime sub-axes of the mesh, major first, a character each: a short string needs no allocation.
+using AxisList = std::string;
+using Layout = std::vector<AxisList>;  // the axes that cut each dimension
+
+struct Sharding {
+  Layout dims;
+  AxisList partial;
+  int combiner;
+};
+
+// hlopass/sharding/reshard.py lists these in the same order.
+enum Kind { kSlice, kMask, kAllReduce, kReduceScatter, kAllGather, kAllToAll, kExchange };
+
+// `axes` are those that it communicates over, slices or masks.
+struct Step {
+  Kind kind;
+  Layout after;
+  AxisList axes;
+};
+
+using Steps = std::vector<Step>;
+
+// Slices and XLA's group collectives alone. Uneven tiles may not nest along it.
+Steps DirectRoute(const Sharding& source, const Sharding& target);
+
+// Routes with a block exchange. The last works for any sizes.
+std::vector<Steps> ExchangingRoutes(const Sharding& source, const Sharding& target, const Ints& primes);
+
+}  // namespace hlopass

@@ -1,0 +1,111 @@
+"""Graph-rewriting compiler passes over XLA HLO.
+
+Each name here loads its part of the package on first use, so importing hlopass costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# A public name takes one line here, and one import below for type checkers.
+_HOMES = {
+    "Builder": "ir",
+    "Computation": "ir",
+    "CostModel": "sharding",
+    "DynamicLossScale": "frontend",
+    "Executable": "backend",
+    "HloError": "ir",
+    "HloWarning": "ir",
+    "Instruction": "ir",
+    "Mesh": "sharding",
+    "Module": "ir",
+    "NotEquivalentError": "backend",
+    "Pass": "passes",
+    "PatternPass": "passes",
+    "Schedule": "pipeline",
+    "Shape": "ir",
+    "StrategyConfig": "backend",
+    "accumulate": "frontend",
+    "broadcast_params": "frontend",
+    "check_equivalent": "backend",
+    "check_finite_and_unscale": "frontend",
+    "compile_with_given_strategy": "backend",
+    "compile_with_search": "backend",
+    "compile_without_auto_sharding": "backend",
+    "from_shards": "frontend",
+    "jit": "frontend",
+    "mark_pipeline": "frontend",
+    "parse_module": "ir",
+    "passes_in_jit": "frontend",
+    "pattern": "passes",
+    "pipeline_jit": "frontend",
+    "pipeline_stage": "frontend",
+    "prefetch": "frontend",
+    "read_module": "ir",
+    "register_pass": "passes",
+    "register_rule": "rules",
+    "run": "passes",
+    "run_passes": "passes",
+    "to_shards": "frontend",
+    "to_text": "ir",
+    "update_loss_scaling": "frontend",
+    "write_module": "ir",
+}
+
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from hlopass.backend import Executable as Executable
+    from hlopass.backend import NotEquivalentError as NotEquivalentError
+    from hlopass.backend import StrategyConfig as StrategyConfig
+    from hlopass.backend import check_equivalent as check_equivalent
+    from hlopass.backend import compile_with_given_strategy as compile_with_given_strategy
+    from hlopass.backend import compile_with_search as compile_with_search
+    from hlopass.backend import compile_without_auto_sharding as compile_without_auto_sharding
+    from hlopass.frontend import DynamicLossScale as DynamicLossScale
+    from hlopass.frontend import accumulate as accumulate
+    from hlopass.frontend import broadcast_params as broadcast_params
+    from hlopass.frontend import check_finite_and_unscale as check_finite_and_unscale
+    from hlopass.frontend import from_shards as from_shards
+    from hlopass.frontend import jit as jit
+    from hlopass.frontend import mark_pipeline as mark_pipeline
+    from hlopass.frontend import passes_in_jit as passes_in_jit
+    from hlopass.frontend import pipeline_jit as pipeline_jit
+    from hlopass.frontend import pipeline_stage as pipeline_stage
+    from hlopass.frontend import prefetch as prefetch
+    from hlopass.frontend import to_shards as to_shards
+    from hlopass.frontend import update_loss_scaling as update_loss_scaling
+    from hlopass.ir import Builder as Builder
+    from hlopass.ir import Computation as Computation
+    from hlopass.ir import HloError as HloError
+    from hlopass.ir import HloWarning as HloWarning
+    from hlopass.ir import Instruction as Instruction
+    from hlopass.ir import Module as Module
+    from hlopass.ir import Shape as Shape
+    from hlopass.ir import parse_module as parse_module
+    from hlopass.ir import read_module as read_module
+    from hlopass.ir import to_text as to_text
+    from hlopass.ir import write_module as write_module
+    from hlopass.passes import Pass as Pass
+    from hlopass.passes import PatternPass as PatternPass
+    from hlopass.passes import pattern as pattern
+    from hlopass.passes import register_pass as register_pass
+    from hlopass.passes import run as run
+    from hlopass.passes import run_passes as run_passes
+    from hlopass.pipeline import Schedule as Schedule
+    from hlopass.rules import register_rule as register_rule
+    from hlopass.sharding import CostModel as CostModel
+    from hlopass.sharding import Mesh as Mesh
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES.values():
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
