@@ -1,0 +1,240 @@
+"""Instructions and the computations that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from types import MappingProxyType
+
+from hlopass.ir.errors import HloError
+from hlopass.ir.message import NO_ATTRIBUTES, NO_METADATA, Message
+from hlopass.ir.shape import Shape
+
+NO_FRONTEND: Mapping[str, str] = MappingProxyType({})
+
+_EFFECT_OPCODES = frozenset(
+    ("infeed", "outfeed", "send", "send-done", "recv", "recv-done", "rng", "rng-get-and-update-state")
+)
+_CONTROL_FLOW = frozenset(("while", "conditional", "call", "fusion", "async-start"))
+
+
+class Instruction:
+    """One op. Make one with `Computation.add` or a `Builder`.
+
+    `attrs` holds every field of XLA's proto that has no slot here. `called` is in XLA's order: a
+    `while` has its body and then its condition. `frontend` is shared between copies: replace it
+    (`set_frontend`), never edit it. Names need not be unique; writing makes them so.
+    """
+
+    __slots__ = (
+        "after", "attrs", "called", "frontend", "metadata", "name", "opcode", "operands", "parent", "position",
+        "shape", "sharding", "users",
+    )  # fmt: skip
+
+    opcode: str
+    shape: Shape
+    operands: tuple[Instruction, ...]
+    users: dict[Instruction, None]  # an ordered set; it includes control successors
+    after: tuple[Instruction, ...]  # control predecessors
+    attrs: Message
+    called: tuple[Computation, ...]
+    name: str
+    metadata: Message
+    sharding: Message | None  # an OpSharding
+    frontend: Mapping[str, str]
+    parent: Computation | None  # None once removed
+    position: int
+
+    @property
+    def target(self) -> str:
+        """The target of a custom call, and "" for any other op."""
+        return self.attrs.custom_call_target if self.opcode == "custom-call" else ""
+
+    @property
+    def is_root(self) -> bool:
+        """Whether this is its computation's result."""
+        return self.parent is not None and self.parent.root is self
+
+    @property
+    def has_side_effect(self) -> bool:
+        """Whether running this, or what it calls, does more than produce its result."""
+        opcode = self.opcode
+        if opcode == "custom-call":
+            return bool(self.attrs.custom_call_has_side_effect)
+        if opcode in _CONTROL_FLOW:
+            return any(inner.has_side_effect for callee in self.called for inner in callee)
+        return opcode in _EFFECT_OPCODES
+
+    @property
+    def is_removable(self) -> bool:
+        """Whether nothing would change without this instruction."""
+        return not (self.users or self.opcode == "parameter" or self.is_root or self.has_side_effect)
+
+    def set_operands(self, operands: Iterable[Instruction], after: Iterable[Instruction] | None = None) -> None:
+        """Replaces the operands and, if given, the control predecessors."""
+        for old in self.operands + self.after:
+            old.users.pop(self, None)
+        self.operands = tuple(operands)
+        if after is not None:
+            self.after = tuple(after)
+        for new in self.operands + self.after:
+            new.users[self] = None
+            if new.position >= self.position and self.parent is not None:
+                self.parent.is_sorted = False
+
+    def replace_uses_with(self, other: Instruction) -> None:
+        """Makes every user but `other` itself, and the computation's result, take `other`."""
+        for user in list(self.users):
+            if user is not other:
+                after = [other if earlier is self else earlier for earlier in user.after]
+                user.set_operands([other if operand is self else operand for operand in user.operands], after)
+        if self.parent is not None and self.parent.root is self:
+            self.parent.root = other
+
+    def set_frontend(self, key: str, value: str | None) -> None:
+        """Sets one frontend attribute, or removes it if `value` is None."""
+        if value is not None:
+            self.frontend = {**self.frontend, key: value}
+        elif key in self.frontend:
+            self.frontend = {k: v for k, v in self.frontend.items() if k != key}
+
+    def __repr__(self) -> str:
+        operands = [f"%{operand.name}" for operand in self.operands[:6]] + ["..."] * (len(self.operands) > 6)
+        shape = "(...)" if len(self.shape.leaves) > 6 else self.shape
+        target = f', custom_call_target="{self.target}"' if self.target else ""
+        return f"%{self.name} = {shape} {self.opcode}({', '.join(operands)}){target}"
+
+
+class Computation:
+    """A graph of instructions. Edits take constant time and are safe while iterating.
+
+    Iteration puts operands before their users, skips what has been removed since it began, and
+    does not visit what has been added.
+    """
+
+    root: Instruction
+
+    def __init__(self, name: str, attrs: Message | None = None) -> None:
+        self.name = name
+        self.attrs = attrs  # the other fields of an HloComputationProto
+        self.is_sorted = True
+        self._instructions: dict[Instruction, None] = {}
+        self._parameters: dict[Instruction, None] = {}
+        self._callers: dict[Instruction, None] = {}
+        self._next_position = 0
+
+    def add(
+        self,
+        opcode: str,
+        shape: Shape,
+        operands: tuple[Instruction, ...] = (),
+        attrs: Message = NO_ATTRIBUTES,
+        called: tuple[Computation, ...] = (),
+        name: str = "",
+        metadata: Message = NO_METADATA,
+    ) -> Instruction:
+        """Appends an instruction."""
+        new = Instruction()
+        new.opcode = opcode
+        new.shape = shape
+        new.operands = operands
+        new.attrs = attrs
+        new.called = called
+        new.name = name or opcode
+        new.metadata = metadata
+        new.users = {}
+        new.after = ()
+        new.sharding = None
+        new.frontend = NO_FRONTEND
+        new.parent = self
+        new.position = self._next_position
+        self._next_position += 1
+        self._instructions[new] = None
+        for operand in operands:
+            operand.users[new] = None
+        if called:
+            self._callers[new] = None
+        elif opcode == "parameter":
+            self._parameters[new] = None
+        return new
+
+    def add_copy(self, old: Instruction, operands: tuple[Instruction, ...], shape: Shape | None = None) -> Instruction:
+        """Appends a copy of `old`, from any computation, on other operands."""
+        new = self.add(old.opcode, shape or old.shape, operands, old.attrs, old.called, old.name, old.metadata)
+        new.sharding, new.frontend = old.sharding, old.frontend
+        return new
+
+    def remove(self, instruction: Instruction) -> None:
+        """Removes an instruction that nothing uses."""
+        if instruction.users or instruction is self.root:
+            raise HloError("it cannot be removed while it is used", instruction)
+        del self._instructions[instruction]
+        self._parameters.pop(instruction, None)
+        self._callers.pop(instruction, None)
+        for operand in instruction.operands + instruction.after:
+            operand.users.pop(instruction, None)
+        instruction.parent = None
+
+    def replace(self, old: Instruction, new: Instruction) -> None:
+        """Redirects the uses of `old` to `new`, and removes `old` unless `new` uses it."""
+        old.replace_uses_with(new)
+        if not old.users:
+            self.remove(old)
+
+    def clone(self) -> Computation:
+        """A copy that calls the same computations."""
+        result, copies = Computation(self.name, self.attrs), dict[Instruction, Instruction]()
+        for old in self:
+            new = copies[old] = result.add_copy(old, tuple([copies[operand] for operand in old.operands]))
+            if old.after:
+                new.set_operands(new.operands, [copies[earlier] for earlier in old.after])
+        result.root = copies[self.root]
+        return result
+
+    @property
+    def parameters(self) -> list[Instruction]:
+        """The parameters, by number."""
+        return sorted(self._parameters, key=lambda parameter: parameter.attrs.parameter_number)
+
+    @property
+    def callers(self) -> list[Instruction]:
+        """The instructions in this computation that call another."""
+        return list(self._callers)
+
+    def ordered(self) -> list[Instruction]:
+        """A snapshot of the instructions, operands before users."""
+        if not self.is_sorted:
+            self._sort()
+        return list(self._instructions)
+
+    def _sort(self) -> None:
+        """Moves operands ahead of their users and leaves the rest in order, without recursion."""
+        placed: dict[Instruction, None] = {}
+        for start in self._instructions:
+            if start in placed:
+                continue
+            path = {start: iter(start.operands + start.after)}
+            while path:
+                current = next(reversed(path))
+                for operand in path[current]:
+                    if operand in path:
+                        raise HloError("it depends on its own result", operand)
+                    if operand not in placed:
+                        path[operand] = iter(operand.operands + operand.after)
+                        break
+                else:
+                    path.popitem()
+                    current.position = len(placed)
+                    placed[current] = None
+        self._instructions, self.is_sorted = placed, True
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return (instruction for instruction in self.ordered() if instruction.parent is self)
+
+    def __reversed__(self) -> Iterator[Instruction]:
+        return (instruction for instruction in reversed(self.ordered()) if instruction.parent is self)
+
+    def __len__(self) -> int:
+        return len(self._instructions)
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"

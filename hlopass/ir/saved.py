@@ -1,0 +1,89 @@
+"""Finds the text that was meant in a file as people save it. Line numbers are kept."""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+from hlopass.ir.errors import HloError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_FENCE = re.compile(r"^[ \t]{0,8}(?:```|~~~).*$", re.MULTILINE)
+_SEPARATOR = re.compile(r"^[ \t]*// ?-----.*$", re.MULTILINE)
+_ODD_SPACES = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|[\u00a0\u2007\u202f\u3000]|([\u200b\ufeff])')
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[mK]")
+_SNIFFED_BYTES = 4096
+
+
+def is_text(data: bytes) -> bool:
+    """Whether the bytes look like text in some encoding, and not like a binary format."""
+    start = data[:_SNIFFED_BYTES].decode(_encoding(data), errors="replace").rstrip("\0")
+    return not re.search(r"[\x00-\x08\x0e-\x19]", start)
+
+
+def decode(data: bytes | str) -> str:
+    """The text, whatever its encoding, byte order mark and line ends."""
+    if isinstance(data, str):
+        text = data
+    else:
+        encoding = _encoding(data)
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            if encoding != "utf-8":
+                raise HloError(f"the {encoding.upper()} text is damaged or cut off") from None
+            text = data.decode("cp1252", errors="replace")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    if not text.isascii():  # what a web page or a chat leaves outside quotes
+        text = _ODD_SPACES.sub(lambda found: found[1] or ("" if found[2] else " "), text)
+    return text.rstrip("\0\x1a")
+
+
+def unfence(text: str, wanted: str = r"\A\s*[{\[]") -> str:
+    """The code in Markdown: the first fenced block that matches `wanted`, or else the first."""
+    if "```" not in text and "~~~" not in text:
+        return text
+    fences = list(_FENCE.finditer(text))
+    ends = [fence.start() for fence in fences[1::2]] + [len(text)]
+    blocks = [
+        (fence.end(), end) for fence, end in zip(fences[::2], ends, strict=False) if text[fence.end() : end].strip()
+    ]
+    if not blocks:
+        return _FENCE.sub("", text)
+    begin, end = next((block for block in blocks if re.search(wanted, text[slice(*block)])), blocks[0])
+    return excerpt(text, begin, end)
+
+
+def split_parts(text: str) -> list[tuple[str, int]]:
+    """The parts between `// -----` lines that hold more than comments, each with its first line's number."""
+    parts, line = [], 1
+    for part in _SEPARATOR.split(text):
+        if re.search(r"^[ \t]*(?!//)\S", part, re.MULTILINE):
+            parts.append((part, line))
+        line += part.count("\n")
+    return parts or [(text, 1)]
+
+
+def excerpt(text: str, begin: int, end: int) -> str:
+    """A part of the text, on the lines that it had."""
+    return "\n" * text.count("\n", 0, begin) + text[begin:end]
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    even, odd = data[0:16:2], data[1:16:2]
+    if len(odd) > 1 and not any(odd) and all(even):
+        return "utf-16-le"
+    if len(odd) > 1 and not any(even) and all(odd):
+        return "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,89 @@
+"""XLA's parser, printer and proto schema, as the installed jaxlib has them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import mmap
+from pathlib import Path
+from typing import Any
+
+import jaxlib.version
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from hlopass.ir import child
+from hlopass.ir.errors import HloError
+
+_HLO_PROTO = "xla/service/hlo.proto"
+_SYNTAX_TAG = 12 << 3 | 2  # the last field that protoc writes in a file's descriptor
+
+
+def warm_up() -> None:
+    """Starts loading XLA in the background, for a program that is about to read a module."""
+    with contextlib.suppress(child.XlaError):  # the first real call reports it
+        child.start()
+    proto_class("HloModuleProto")
+
+
+def parse(text: str) -> bytes:
+    """The serialized HloModuleProto of HLO text. Raises `XlaError`."""
+    return bytes(child.call("parse", text.encode(errors="replace")))
+
+
+def render(proto: bytes) -> str:
+    """The text of a serialized HloModuleProto, large constants included. Raises `XlaError`."""
+    return str(child.call("render", proto))
+
+
+@functools.cache
+def proto_class(name: str, file: str = _HLO_PROTO) -> Any:
+    """The class of the message `xla.<name>`, as the installed jaxlib defines it."""
+    return message_factory.GetMessageClass(_schema(file).FindMessageTypeByName(f"xla.{name}"))
+
+
+@functools.cache
+def enum_numbers(name: str) -> dict[str, int]:
+    """The values of the enum `xla.<name>`."""
+    return {value.name: value.number for value in _schema(_HLO_PROTO).FindEnumTypeByName(f"xla.{name}").values}
+
+
+@functools.cache
+def _schema(name: str) -> Any:
+    """jaxlib ships no `hlo_pb2`, but its shared library embeds the descriptors."""
+    path = next(Path(jaxlib.__file__).parent.glob("*jax_common.*"), None)
+    if path is None:
+        raise HloError(f"jaxlib {jaxlib.version.__version__} is not supported: it has no jax_common library")
+    pool = descriptor_pool.DescriptorPool()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+        _load_file(name, image, pool, set())
+    return pool
+
+
+def _load_file(name: str, image: mmap.mmap, pool: Any, loaded: set[str]) -> None:
+    loaded.add(name)
+    if name.startswith("google/protobuf/"):
+        stock = importlib.import_module(name.removesuffix(".proto").replace("/", ".") + "_pb2")
+        data = stock.DESCRIPTOR.serialized_pb
+    else:
+        data = _embedded_descriptor(name, image)
+    for dependency in descriptor_pb2.FileDescriptorProto.FromString(data).dependency:
+        if dependency not in loaded:
+            _load_file(dependency, image, pool, loaded)
+    pool.AddSerializedFile(data)
+
+
+def _embedded_descriptor(name: str, image: mmap.mmap) -> bytes:
+    """A descriptor opens with its name and package, and has only length-prefixed fields."""
+    begin = image.find(b"\x0a%c%s\x12" % (len(name), name.encode()))
+    if begin < 0:
+        raise HloError(f"jaxlib {jaxlib.version.__version__} is not supported: it does not embed {name}")
+    end, tag = begin, 0
+    while tag != _SYNTAX_TAG and image[end] & 7 == 2:
+        tag, length = image[end], 0
+        for position, byte in enumerate(image[end + 1 : end + 6]):
+            length |= (byte & 0x7F) << 7 * position
+            if byte < 0x80:
+                end += position + 2 + length
+                break
+    return image[begin:end]
