@@ -1,0 +1,142 @@
+"""The reshard planner: the core picks the cheapest route between two shardings, and this builds it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import hlopass._core as _core
+from hlopass.ir import Instruction, Shape
+from hlopass.ir.shape import bit_width
+from hlopass.sharding.builder import SpmdBuilder
+from hlopass.sharding.cost import CostModel
+from hlopass.sharding.exchange import Block, Exchange, split_span
+from hlopass.sharding.mesh import Axes, Mesh
+from hlopass.sharding.sharding import Sharding
+
+_KINDS = ("slice", "mask", "all-reduce", "reduce-scatter", "all-gather", "all-to-all", "exchange")
+_LOCAL_STEP_FLOPS = 2e4  # a slice or a mask is nearly free, but not worth adding for nothing
+
+_Sizes = tuple[int, ...]
+
+
+class Step(NamedTuple):
+    """One collective, a local slice or mask, or a block exchange, over `axes` and between two cuts."""
+
+    kind: str
+    before: tuple[Axes, ...]
+    after: tuple[Axes, ...]
+    axes: Axes
+
+
+class Resharder:
+    """Plans reshards on one mesh, and numbers shardings for the core."""
+
+    def __init__(self, mesh: Mesh, cost_model: CostModel) -> None:
+        links = [cost_model.link(mesh, (axis,)) for axis in mesh.all_axes]
+        local = _LOCAL_STEP_FLOPS / cost_model.flop_rate
+        self.mesh = mesh
+        self.router = _core.Router(mesh.primes, [link[0] for link in links], [link[1] for link in links], local)
+        self.shardings: list[Sharding] = []  # by number
+        self._numbers: dict[tuple[Sharding, _Sizes], int] = {}
+        self._combiners: dict[str, int] = {}
+        self._tiles: dict[tuple[Shape, Sharding], tuple[int, Shape]] = {}
+        self._plans: dict[tuple[Shape, Sharding, Sharding], list[Step]] = {}
+        self._exchanges: dict[tuple[_Sizes, Step], Exchange] = {}
+
+    def tile(self, shape: Shape, sharding: Sharding) -> tuple[int, Shape]:
+        """The number of a sharding of this shape, and its tile. All shapes that it cuts evenly share a number."""
+        found = self._tiles.get((shape, sharding))
+        if found is None:
+            tile = sharding.tile(shape, self.mesh)
+            is_even = tile.size * self.mesh.count(sharding.axes) == shape.size
+            key = (sharding, () if is_even else shape.dims)
+            if key not in self._numbers:
+                combiner = self._combiners.setdefault(sharding.combiner, len(self._combiners))
+                self._numbers[key] = self.router.add(sharding.dims, sharding.partial, combiner, key[1])
+                self.shardings.append(sharding)
+            found = self._tiles[shape, sharding] = self._numbers[key], tile
+        return found
+
+    def plan(self, shape: Shape, source: Sharding, target: Sharding) -> list[Step]:
+        """The steps of the cheapest route."""
+        steps = self._plans.get((shape, source, target))
+        if steps is None:
+            steps = self._plans[shape, source, target] = []
+            rows = self.router.plan(shape.bytes, self.tile(shape, source)[0], self.tile(shape, target)[0])
+            for kind, after, axes in rows:
+                before = steps[-1].after if steps else source.dims
+                steps.append(Step(_KINDS[kind], before, tuple(map(tuple, after)), tuple(axes)))
+        return steps
+
+    def emit(
+        self, builder: SpmdBuilder, tile: Instruction, shape: Shape, source: Sharding, target: Sharding
+    ) -> Instruction:
+        """The tile under `target` of the array of `shape`, from its tile under `source`."""
+        if not shape.size:
+            return builder.full(target.tile(shape, self.mesh), 0)
+        if not bit_width(shape.dtype) or source == target:
+            return tile
+        for step in self.plan(shape, source, target):
+            if step.kind == "mask":
+                tile = builder.make_partial(tile, step.axes, target.combiner)
+            elif step.kind == "exchange":
+                if (shape.dims, step) not in self._exchanges:
+                    self._exchanges[shape.dims, step] = _block_exchange(shape.dims, step, self.mesh)
+                tile = self._exchanges[shape.dims, step].emit(builder, tile)
+            else:
+                tile = _emit_step(builder, tile, self.tile(shape, Sharding(step.after))[1].dims, step, source.combiner)
+        return tile
+
+
+def _emit_step(builder: SpmdBuilder, tile: Instruction, dims: _Sizes, step: Step, combiner: str) -> Instruction:
+    kind, before, after, axes = step
+    split = {dim: new[len(old) :] for dim, (old, new) in enumerate(zip(before, after, strict=True)) if new > old}
+    joined = {dim: old[len(new) :] for dim, (old, new) in enumerate(zip(before, after, strict=True)) if old > new}
+    [dim, *_] = *split, *joined, 0
+    if kind == "slice":
+        return builder.take_tile(tile, dim, axes, dims[dim])
+    padded = [dims[d] * builder.mesh.count(split[d]) if d in split else n for d, n in enumerate(tile.shape.dims)]
+    tile = builder.resize(tile, tuple(padded))
+    if kind == "all-reduce":
+        tile = builder.all_reduce(tile, axes, combiner)
+    elif kind == "all-gather":
+        tile = builder.all_gather(tile, dim, axes)
+    elif kind == "reduce-scatter":
+        tile = builder.reduce_scatter(tile, dim, axes, combiner)
+    elif list(split.values()) == list(joined.values()) == [axes]:
+        tile = builder.all_to_all(tile, dim, min(joined), axes)
+    else:
+        tile = builder.shuffle(tile, split, joined)
+    return builder.resize(tile, dims)
+
+
+def _block_exchange(sizes: _Sizes, step: Step, mesh: Mesh) -> Exchange:
+    """Each device takes each block from itself if it can, and else from the least busy holder."""
+    changed = [old != new for old, new in zip(step.before, step.after, strict=True)]
+    old_tiles, new_tiles = (tuple(map(mesh.tile, sizes, side)) for side in (step.before, step.after))
+    devices = [
+        dict(zip(step.axes, at, strict=True)) for at in itertools.product(*[range(mesh.primes[a]) for a in step.axes])
+    ]
+
+    def number(device: dict[int, int], axes: Axes) -> int:
+        return sum(device.get(axis, 0) * mesh.count(axes[at + 1 :]) for at, axis in enumerate(axes))
+
+    holders: dict[_Sizes, list[int]] = defaultdict(list)
+    held = [tuple(number(device, axes) for axes in step.before) for device in devices]
+    for source, tile in enumerate(held):
+        holders[tile].append(source)
+    blocks, load = [], Counter[int]()
+    for target, device in enumerate(devices):
+        spans = []
+        for dim, axes in enumerate(step.after):
+            start = number(device, axes) * new_tiles[dim]
+            length = min(new_tiles[dim], sizes[dim] - start) if changed[dim] else new_tiles[dim]
+            spans.append(list(split_span(start, length, old_tiles[dim])))
+        for box in itertools.product(*spans):
+            tile, starts, ends, size = zip(*box, strict=True)
+            source = target if held[target] == tile else min(holders[tile], key=load.__getitem__)
+            load[source] += source != target
+            blocks.append(Block(source, target, starts, ends, size))
+    return Exchange(step.axes, new_tiles, blocks)
