@@ -1,0 +1,29 @@
+"""The rule of `dot`."""
+
+from __future__ import annotations
+
+from hlopass.ir import Instruction
+from hlopass.ir.flops import flops
+from hlopass.rules.base import Rule
+from hlopass.rules.registry import rule
+from hlopass.sharding.sharding import masked_combiner
+
+
+@rule("dot")
+class Dot(Rule):
+    """Any dimension is cut with no communication; a contracted one leaves a partial sum."""
+
+    def __init__(self, op: Instruction) -> None:
+        numbers = op.attrs.dot_dimension_numbers
+        left = self.factors(op.operands[0].shape.dims)
+        paired = numbers.lhs_batch_dimensions + numbers.lhs_contracting_dimensions
+        partners = dict(zip(numbers.rhs_batch_dimensions + numbers.rhs_contracting_dimensions, paired, strict=True))
+        sizes = enumerate(op.operands[1].shape.dims)
+        right = tuple([left[partners[dim]] if dim in partners else self.factor(size) for dim, size in sizes])
+        result = [left[dim] for dim in numbers.lhs_batch_dimensions]
+        result += [factor for dim, factor in enumerate(left) if dim not in paired]
+        result += [factor for dim, factor in enumerate(right) if dim not in partners]
+        self.operands, self.results = [left, right], [tuple(result)]
+        self.reduced = [left[dim][0] for dim in numbers.lhs_contracting_dimensions]
+        self.combiner = masked_combiner(op.shape.dtype)
+        self.flops = flops(op)

@@ -1,0 +1,58 @@
+"""The edges of a manual region, such as the body of a `shard_map`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlopass.ir import HloError, Instruction, Shape
+from hlopass.rules.base import Placement, Rule, Site
+from hlopass.sharding.annotations import Constraint
+from hlopass.sharding.foreign import from_foreign, to_foreign
+from hlopass.sharding.mesh import Axes, Mesh
+from hlopass.sharding.sharding import Sharding
+
+ENTRIES = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
+EXITS = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
+
+
+class Boundary(Rule):
+    """One array that enters or leaves a manual region. Its tiles stay as they are.
+
+    Each dimension of the whole array has two factors: the user's manual axes cut the first, and the
+    second is the dimension inside the region. `constraint` is on those factors.
+    """
+
+    passes_through = True
+    stores_result = False
+
+    def __init__(self, op: Instruction, whole: Shape, local: Shape, outside: Constraint, mesh: Mesh) -> None:
+        self.is_exit, self.outside = op.target in EXITS, outside
+        self.shapes = [local, whole] if self.is_exit else [whole, local]
+        rows = zip(outside.dims, whole.dims, local.dims, strict=True)
+        leads = tuple([_manual_part(op, axes, size, part, mesh) for axes, size, part in rows])
+        outer, inner = self.factors(map(mesh.count, leads)), self.factors(local.dims)
+        joined = tuple([a + b if lead else b for lead, a, b in zip(leads, outer, inner, strict=True)])
+        self.operands, self.results = ([inner], [joined]) if self.is_exit else ([joined], [inner])
+        self.even = [factor for lead, (factor,) in zip(leads, inner, strict=True) if lead]
+        self.manual = tuple(sorted({*outside.manual, *outside.partial, *sum(leads, ())}))
+        rest = tuple([axes[len(lead) :] for axes, lead in zip(outside.dims, leads, strict=True)])
+        is_open = (False,) * whole.rank + tuple([free and outside.foreign is None for free in outside.open])
+        self.constraint = Constraint(leads + rest, is_open, (0,) * len(is_open), barred=outside.barred)
+
+    def shardings(self, placement: Placement) -> list[Sharding]:
+        arrays = super().shardings(placement)
+        arrays[self.is_exit] = arrays[self.is_exit].with_partial(self.outside.partial)
+        return arrays
+
+    def emit(self, site: Site) -> Sequence[Instruction]:
+        if self.outside.foreign is None:
+            return site.operands
+        convert = from_foreign if self.is_exit else to_foreign
+        return [convert(site.builder, site.operands[0], self.outside.foreign, self.outside.dims)]
+
+
+def _manual_part(op: Instruction, axes: Axes, whole: int, local: int, mesh: Mesh) -> Axes:
+    for length in range(len(axes) + 1):
+        if local * mesh.count(axes[:length]) == whole:
+            return axes[:length]
+    raise HloError(f"its sharding does not cut a dimension of size {whole} into tiles of size {local}", op)
