@@ -1,0 +1,79 @@
+"""The `call-inliner` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Computation, HloError, Instruction, Module
+from hlopass.ir.limits import MAX_INSTRUCTIONS
+from hlopass.ir.names import STAGE
+from hlopass.passes.base import Pass
+from hlopass.passes.call_inliner.expansion import expand
+from hlopass.passes.substitution import Substitution
+
+_OWNERS = frozenset(("while", "conditional", "call", "fusion"))
+
+
+@dataclass(frozen=True)
+class CallInliner(Pass):
+    """Replaces each `call` with a copy of what it calls.
+
+    Stages and calls with control dependencies stay, and so do calls marked `inlineable="false"`
+    unless `force` is set. A sharding on a call or on its callee's parameter becomes a `Sharding`
+    constraint. Afterwards no two loops, conditionals or calls share a computation.
+    """
+
+    name: ClassVar[str] = "call-inliner"
+
+    force: bool = False
+
+    def run(self, module: Module) -> bool:
+        check_inlined_size(module)
+        changed = False
+        is_owned = {module.entry: True}
+        pending = [module.entry]
+        while pending:
+            computation = pending.pop()
+            changed |= self._flatten(computation)
+            for caller in computation.callers:
+                if caller.opcode.startswith("async-"):  # what it wraps must remain a single op
+                    continue
+                owns, called = caller.opcode in _OWNERS, []
+                for callee in caller.called:
+                    if callee in is_owned and (owns or is_owned[callee]):
+                        callee, changed = callee.clone(), True
+                    if callee not in is_owned:
+                        is_owned[callee] = owns
+                        pending.append(callee)
+                    called.append(callee)
+                caller.called = tuple(called)
+        return changed
+
+    def _inlines(self, call: Instruction) -> bool:
+        if call.after or any(call in user.after for user in call.users) or STAGE in call.frontend:
+            return False
+        return self.force or call.frontend.get("inlineable") != "false"
+
+    def _flatten(self, computation: Computation) -> bool:
+        calls = {caller for caller in computation.callers if caller.opcode == "call" and self._inlines(caller)}
+        if not calls:
+            return False
+        substitution = Substitution()
+        for op in computation.ordered():
+            if op in calls:
+                if op in substitution.waiting:
+                    substitution.settle(op)
+                substitution.replace(op, expand(op, computation, self._inlines))
+        substitution.finish()
+        return True
+
+
+def check_inlined_size(module: Module) -> None:
+    """Forty computations that each call the next one twice would inline to a trillion instructions."""
+    sizes: dict[Computation, int] = {}
+    for computation in module.computations:
+        inner = [sizes[callee] for op in computation.callers if op.opcode in _OWNERS for callee in op.called]
+        sizes[computation] = len(computation) + sum(inner)
+    if sizes[module.entry] > MAX_INSTRUCTIONS:
+        raise HloError(f"with its calls inlined, the module would have over {MAX_INSTRUCTIONS:,} instructions")

@@ -1,0 +1,121 @@
+"""The `combine-collectives` pass."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Builder, Computation, Instruction, Message, Module
+from hlopass.ir.collectives import KINDS
+from hlopass.passes.base import Pass
+from hlopass.sharding.builder import CAUSE
+
+_JOINED = ("all-reduce", "reduce-scatter", "all-gather")
+_WAITED_FOR = frozenset((*KINDS, "while", "conditional", "call"))
+_NOT_STORED = frozenset(("parameter", "broadcast", "iota", "constant", "get-tuple-element"))
+_FREE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class CombineCollectives(Pass):
+    """Joins small collectives of one kind that hlopass added and that do not depend on each other.
+
+    They must have the same devices, type and combiner, and at most `small-bytes` each. Their arrays
+    are packed into one, of at most `max-bytes` and no larger than the largest that the computation makes.
+    """
+
+    name: ClassVar[str] = "combine-collectives"
+
+    small_bytes: int = 1 << 23
+    max_bytes: int = 1 << 25
+
+    def run(self, module: Module) -> bool:
+        changed = False
+        for computation in module.computations:
+            ops = computation.ordered()
+            found = [op for op in ops if op.opcode in _JOINED and self._is_small(op)]
+            if len(found) < 2:
+                continue
+            stored = {op.shape for op in ops if op.opcode not in _NOT_STORED}
+            limit = min(self.max_bytes, max([_FREE_BYTES, *[shape.bytes for shape in stored if not shape.is_tuple]]))
+            # Gradients can all wait for the last one, and weights can all come with the first.
+            for from_end in (True, False):
+                small = [op for op in found if (op.opcode != "all-gather") == from_end]
+                for group in _groups(small, _levels(computation, from_end), limit) if len(small) > 1 else ():
+                    _join(group, computation)
+                    changed = True
+        return changed
+
+    def _is_small(self, op: Instruction) -> bool:
+        return CAUSE in op.frontend and not op.shape.is_tuple and not op.after and _bytes(op) <= self.small_bytes
+
+
+def _bytes(op: Instruction) -> int:
+    return max(op.shape.bytes, op.operands[0].shape.bytes)
+
+
+def _groups(ops: Iterable[Instruction], levels: dict[Instruction, int], limit: int) -> list[list[Instruction]]:
+    groups: list[list[Instruction]] = []
+    filling: dict[Hashable, tuple[list[Instruction], int]] = {}
+    for op in ops:
+        key = (op.opcode, levels[op], _devices(op.attrs), op.called, op.shape.dtype)
+        group, size = filling.get(key) or ([], limit + 1)
+        if size + _bytes(op) > limit:
+            group, size = [], 0
+            groups.append(group)
+        group.append(op)
+        filling[key] = group, size + _bytes(op)
+    return [group for group in groups if len(group) > 1]
+
+
+def _devices(attrs: Message) -> bytes:
+    proto = attrs.to_proto()
+    proto.channel_id = 0
+    del proto.dimensions[:]
+    return bytes(proto.SerializeToString())
+
+
+def _levels(computation: Computation, from_end: bool) -> dict[Instruction, int]:
+    """The most collectives on a path to the end, or from the start. Two on one level are independent."""
+    levels: dict[Instruction, int] = {}
+    for op in reversed(computation.ordered()) if from_end else computation.ordered():
+        level = 0
+        for neighbour in op.users if from_end else op.operands + op.after:
+            if levels[neighbour] > level:
+                level = levels[neighbour]
+        levels[op] = level + (op.opcode in _WAITED_FOR)
+    return levels
+
+
+def _join(group: list[Instruction], computation: Computation) -> None:
+    """Packs the arrays side by side, with a row for each device. XLA's CPU backend cannot compile the tuple forms."""
+    largest = max(group, key=_bytes)
+    builder, before, after = Builder(computation, largest.metadata), largest.operands[0].shape.size, largest.shape.size
+    parts = [_to_rows(builder, op, max(before // after, 1)) for op in group]
+    packed = builder.concatenate(parts, 1)
+    attrs = largest.attrs.replace(dimensions=[0]) if largest.attrs.dimensions else largest.attrs
+    joined = builder.op(
+        largest.opcode, packed.shape.with_dim(0, max(after // before, 1)), [packed], attrs, largest.called
+    )
+    joined.frontend = {CAUSE: f"{largest.frontend[CAUSE]}; combined with {len(group) - 1} more"}
+    spans = itertools.pairwise(itertools.accumulate([part.shape.dims[1] for part in parts], initial=0))
+    for op, span in zip(group, spans, strict=True):
+        builder.metadata = op.metadata
+        computation.replace(op, _from_rows(builder, builder.slice_dim(joined, 1, *span), op))
+
+
+def _to_rows(builder: Builder, op: Instruction, rows: int) -> Instruction:
+    [array] = op.operands
+    if rows > 1 and (major := math.prod(array.shape.dims[: op.attrs.dimensions[0]])) > 1:
+        array = builder.transpose(builder.reshape(array, [major, rows, array.shape.size // major // rows]), [1, 0, 2])
+    return builder.reshape(array, [rows, array.shape.size // rows])
+
+
+def _from_rows(builder: Builder, array: Instruction, op: Instruction) -> Instruction:
+    rows, length = array.shape.dims
+    if rows > 1 and (major := math.prod(op.shape.dims[: op.attrs.dimensions[0]])) > 1:
+        array = builder.transpose(builder.reshape(array, [rows, major, length // major]), [1, 0, 2])
+    return builder.reshape(array, op.shape.dims)

@@ -1,0 +1,31 @@
+"""The `dce` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Module
+from hlopass.ir.names import MARKER_TARGETS
+from hlopass.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class DeadCodeElimination(Pass):
+    """Removes instructions whose results nothing uses, and computations that nothing calls.
+
+    Parameters, ops with side effects and pipeline markers stay.
+    """
+
+    name: ClassVar[str] = "dce"
+
+    def run(self, module: Module) -> bool:
+        changed = bool(module.uncalled)
+        module.uncalled = []
+        for computation in module.computations:
+            root = computation.root
+            for op in reversed(computation.ordered()):
+                if not op.users and op is not root and op.is_removable and op.target not in MARKER_TARGETS:
+                    computation.remove(op)
+                    changed = True
+        return changed

@@ -1,0 +1,59 @@
+"""The `export-shardings` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Builder, HloError, Instruction, Module
+from hlopass.ir.names import INFERRED, PLACEMENT
+from hlopass.passes.planning.annotate import write_interface, write_shardings
+from hlopass.passes.planning.building import build_graph
+from hlopass.passes.planning.planner import Plan
+from hlopass.passes.planning.settings import PlanningPass, is_partitioned
+from hlopass.passes.prepare_spmd import PrepareSpmd
+from hlopass.sharding import shardy
+
+_PRIVATE = ("xla.sdy.", PLACEMENT, INFERRED, "hlopass.mesh")
+
+
+@dataclass(frozen=True)
+class ExportShardings(PlanningPass):
+    """Plans as `spmd` does, but only writes GSPMD's `sharding=` on each op, for XLA's own partitioner.
+
+    That form has no partial values and no placements, so XLA may send more than `spmd` would.
+    """
+
+    name: ClassVar[str] = "export-shardings"
+
+    def run(self, module: Module) -> bool:
+        if is_partitioned(module):
+            raise HloError("the module is partitioned already, so it has no shardings left to choose")
+        PrepareSpmd().run(module)
+        plan = Plan(build_graph(module), self.cost_model)
+        plan.choose(search=True)
+        for scope in plan.graph.scopes:
+            for op, values in scope.leaves.items():
+                if shardy.MANUAL_AXES in op.frontend:
+                    raise HloError("GSPMD cannot read a manual region that was lowered for Shardy", op)
+                if not any([value.node.manual for value in values]):
+                    op.sharding = None
+                    op.set_frontend(shardy.SHARDING, None)
+        write_shardings(plan, plan.sharding)
+        write_interface(plan)
+        for op in module.instructions():
+            op.frontend = {key: value for key, value in op.frontend.items() if not key.startswith(_PRIVATE)}
+            if op.target.startswith("xla.sdy.") or (op.target == "Sharding" and op.sharding is None):
+                _erase(op)
+            elif op.target == "Sharding":
+                op.attrs = op.attrs.replace(backend_config=None)  # it may list open dimensions
+        module.frontend = {key: value for key, value in module.frontend.items() if not key.startswith(_PRIVATE)}
+        return True
+
+
+def _erase(op: Instruction) -> None:
+    assert op.parent is not None
+    builder = Builder(op.parent, op.metadata)
+    new = builder.unary("copy", op.operands[0]) if op.shape.leaves else builder.tuple([])
+    new.sharding = op.sharding
+    op.parent.replace(op, new)

@@ -1,0 +1,47 @@
+"""The `prepare-spmd` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Module
+from hlopass.ir.names import INFERRED
+from hlopass.passes.base import Pass, PassSequence
+from hlopass.passes.call_inliner import CallInliner
+from hlopass.passes.cse import CommonSubexpressionElimination
+from hlopass.passes.dce import DeadCodeElimination
+from hlopass.passes.split_pipeline import SplitPipeline
+from hlopass.passes.tuple_simplifier import TupleSimplifier
+from hlopass.sharding.record import MESH, PARTITIONED
+
+
+@dataclass(frozen=True)
+class PrepareSpmd(PassSequence):
+    """The cleanup that `spmd` and `auto-sharding` start with: split at markers, inline, simplify.
+
+    Its result is the same each time, and a strategy names the ops of that result.
+    """
+
+    name: ClassVar[str] = "prepare-spmd"
+
+    def steps(self, module: Module) -> Iterator[Pass]:
+        if PARTITIONED in module.frontend:
+            return
+        if MESH in module.frontend:  # every pass that infers shardings also stores the mesh
+            _forget_inferred(module)
+        yield SplitPipeline()
+        yield CallInliner(force=True)
+        yield TupleSimplifier()
+        yield CommonSubexpressionElimination()
+        yield DeadCodeElimination()
+
+
+def _forget_inferred(module: Module) -> None:
+    """The cleanups would take these shardings for the user's."""
+    for computation in module.computations:
+        for op in computation.ordered():
+            if INFERRED in op.frontend:
+                op.sharding = None
+                op.set_frontend(INFERRED, None)

@@ -1,0 +1,50 @@
+"""The `preserve-state-sharding` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Module
+from hlopass.ir.names import INFERRED
+from hlopass.passes.base import Pass
+from hlopass.passes.planning.building import build_graph
+from hlopass.passes.planning.settings import is_partitioned
+from hlopass.sharding import Sharding, shardy
+from hlopass.sharding.annotations import is_annotated
+from hlopass.sharding.tiling import join_messages, leaf_messages, tiling_message, to_message
+
+
+@dataclass(frozen=True)
+class PreserveStateSharding(Pass):
+    """Gives an output the sharding of the input that it is aliased to, or whose donated place it takes.
+
+    Otherwise the cheapest plan for one training step would make the next reshard its weights. An
+    output that the user has fixed stays. The planning passes apply the same rule themselves, also
+    where the input's sharding is theirs to choose; this pass writes it down without planning.
+    """
+
+    name: ClassVar[str] = "preserve-state-sharding"
+
+    def run(self, module: Module) -> bool:
+        root = module.entry.root
+        if is_partitioned(module) or not (module.aliases or module.donors) or shardy.SHARDING in root.frontend:
+            return False
+        graph = build_graph(module)
+        stated = leaf_messages(root.sharding if is_annotated(root) else None, root.shape)
+        flags = module.free_outputs or (False,)
+        messages, is_free = [], []
+        for number, (use, shape) in enumerate(zip(graph.entry.results, root.shape.leaves, strict=True)):
+            constraint = use.junction.constraint if use.junction else None
+            if number in graph.state and constraint and not any(constraint.open):
+                sharding = Sharding(constraint.dims, constraint.partial)
+                foreign = constraint.foreign
+                messages.append(tiling_message(foreign) if foreign else to_message(sharding, graph.mesh, True))
+                is_free.append(False)
+            else:
+                messages.append(stated[number] or to_message(Sharding.replicated(shape.rank), graph.mesh))
+                is_free.append(flags[min(number, len(flags) - 1)] or (stated[number] is None and number in graph.state))
+        before = (root.sharding, module.free_outputs)
+        root.sharding, module.free_outputs = join_messages(messages, root.shape), tuple(is_free) * any(is_free)
+        root.set_frontend(INFERRED, None)
+        return before != (root.sharding, module.free_outputs)

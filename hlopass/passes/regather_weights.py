@@ -1,0 +1,48 @@
+"""The `regather-weights` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Builder, Instruction, Module
+from hlopass.passes.base import Pass
+
+REGATHERS = "hlopass.regathers"
+"""On a module that this pass has changed, and on the barriers that it added."""
+
+_PRODUCTS = ("dot", "convolution")
+_VIEWS = ("convert", "copy", "reshape", "transpose")
+
+
+@dataclass(frozen=True)
+class RegatherWeights(Pass):
+    """Gives each later product that reads a weight a barrier, so that it gathers the weight anew, as FSDP does.
+
+    Without one, a cut weight is gathered once, and the whole copy stays in memory from the forward
+    pass to the backward pass. The weights are the inputs that are aliased or donated, or all if none is.
+    """
+
+    name: ClassVar[str] = "regather-weights"
+
+    def run(self, module: Module) -> bool:
+        if REGATHERS in module.frontend:
+            return False
+        entry = module.entry
+        state = {each.parameter for each in module.aliases} | {each.parameter for each in module.donors}
+        weights = [op for number, op in enumerate(entry.parameters) if not state or number in state]
+        later: dict[Instruction, None] = {}
+        for weight in weights:
+            views = (*_VIEWS, *["get-tuple-element"] * weight.shape.is_tuple)
+            weights += [user for user in weight.users if user.opcode in views and weight in user.operands]
+            products = sorted((user for user in weight.users if user.opcode in _PRODUCTS), key=lambda op: op.position)
+            later |= dict.fromkeys(products[1:])
+        for product in later:
+            # The other operand passes the barrier too, so that the gather cannot be scheduled early.
+            builder = Builder(entry, product.metadata)
+            both = builder.tuple(product.operands)
+            barrier = builder.op("opt-barrier", both.shape, [both])
+            barrier.set_frontend(REGATHERS, "true")
+            product.set_operands(builder.leaves(barrier))
+            module.frontend[REGATHERS] = "true"
+        return bool(later)

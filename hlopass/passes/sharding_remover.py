@@ -1,0 +1,61 @@
+"""The `sharding-remover` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import HloError, Instruction, Module
+from hlopass.ir.names import INFERRED, PLACEMENT, SHARDY_SHARDING
+from hlopass.passes.base import Pass
+from hlopass.passes.substitution import Substitution
+
+_CONSTRAINTS = frozenset(
+    ("Sharding", "xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier", "ShardBarrierFrom", "ShardBarrierTo")
+)
+_MANUAL_BOUNDARIES = frozenset(
+    ("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
+)
+_ANNOTATIONS = (SHARDY_SHARDING, PLACEMENT, INFERRED)
+_TUPLE_ANNOTATIONS = ("xla.sdy.tuple_args_shardings", "xla.sdy.tuple_results_shardings")
+
+
+@dataclass(frozen=True)
+class ShardingRemover(Pass):
+    """Removes every sharding, sharding constraint and placement. The mesh and the device count stay.
+
+    It refuses a partitioned module and a manual region, whose values depend on their shardings.
+    """
+
+    name: ClassVar[str] = "sharding-remover"
+
+    def run(self, module: Module) -> bool:
+        if "hlopass.partitioned" in module.frontend:
+            raise HloError("the module is partitioned: without its shardings it would compute something else")
+        ops = list(module.instructions())
+        for op in ops:
+            if op.target in _MANUAL_BOUNDARIES:
+                raise HloError("it bounds a manual region, which has no meaning without its shardings", op)
+        changed = False
+        for key in _TUPLE_ANNOTATIONS:
+            changed |= module.frontend.pop(key, None) is not None
+        substitution = Substitution()
+        for op in ops:
+            changed |= _strip(op, substitution)
+        substitution.finish()
+        return changed
+
+
+def _strip(op: Instruction, substitution: Substitution) -> bool:
+    assert op.parent is not None
+    if op.target in _CONSTRAINTS:
+        substitution.replace(op, op.operands[0])
+        return True
+    if op.target == "xla.sdy.ShardingGroup" and not op.users:
+        op.parent.remove(op)
+        return True
+    keys = [key for key in _ANNOTATIONS if key in op.frontend]
+    for key in keys:
+        op.set_frontend(key, None)
+    sharding, op.sharding = op.sharding, None
+    return sharding is not None or bool(keys)

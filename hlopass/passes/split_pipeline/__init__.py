@@ -1,0 +1,29 @@
+"""The `split-pipeline` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Module
+from hlopass.passes.base import Pass
+from hlopass.passes.split_pipeline.assignment import assign_stages
+from hlopass.passes.split_pipeline.markers import has_markers
+from hlopass.passes.split_pipeline.outline import outline
+
+
+@dataclass(frozen=True)
+class SplitPipeline(Pass):
+    """Moves what lies between each pair of pipeline markers into a computation that the entry calls.
+
+    Work outside the markers joins the first stage that needs it, or else the last stage that it
+    depends on. Values that need no parameter are cloned into each stage that uses them.
+    """
+
+    name: ClassVar[str] = "split-pipeline"
+
+    def run(self, module: Module) -> bool:
+        if not has_markers(module):
+            return False
+        outline(module, *assign_stages(module))
+        return True

@@ -1,0 +1,29 @@
+"""The `verify-spmd` pass. It shares no rule with the partitioner, and trusts none of its plans."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from hlopass.ir import Module
+from hlopass.passes.base import Pass
+from hlopass.passes.verify_spmd.analysis import Analysis
+from hlopass.passes.verify_spmd.devices import Devices
+
+
+@dataclass(frozen=True)
+class VerifySpmd(Pass):
+    """Checks a partitioned module without running it, and changes nothing.
+
+    It follows which values are the same, different or partial across which devices. It rejects an
+    output that claims to be replicated and is not, a partial value that is used as if whole, and a
+    collective under a predicate that differs within its group.
+    """
+
+    name: ClassVar[str] = "verify-spmd"
+
+    def run(self, module: Module) -> bool:
+        devices = Devices(module)
+        if devices.count > 1 and (problem := Analysis(module, devices).problem):
+            raise problem
+        return False

@@ -1,0 +1,106 @@
+"""The devices of a per-device module, and the ways in which values and collectives divide them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from hlopass.ir import HloError, Instruction, Module
+from hlopass.ir.collectives import Groups, device_counts, device_groups
+from hlopass.sharding import Mesh, mesh_of
+from hlopass.sharding.forms import is_per_device
+from hlopass.sharding.mesh import Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """A label for each device: those with one label hold equal values. Interned, so `is` compares them.
+
+    Labels, unlike mesh axes, also describe orders of devices that fit no mesh.
+    """
+
+    labels: tuple[int, ...]
+    count: int
+    axes: Axes  # those along which the labels change
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """The groups of a collective, and the axes along which their members lie. Interned."""
+
+    groups: Groups
+    axes: Axes
+
+
+class Devices:
+    """`mesh` has all the devices: it is `partition_mesh` with an axis of replicas in front, if there are any."""
+
+    def __init__(self, module: Module) -> None:
+        partitions, self.replicas = device_counts(module)
+        mesh = mesh_of(module)
+        if mesh.size > 1 and not is_per_device(module):
+            raise HloError("the module is not partitioned yet; run the pass `spmd` first")
+        self.partition_mesh = mesh if mesh.size >= partitions else Mesh(("x",), (partitions,))
+        self.partitions = self.partition_mesh.size
+        self.mesh = _with_replicas(self.partition_mesh, self.replicas)
+        self.count = self.mesh.size
+        self._lines = [self.mesh.groups((axis,)) for axis in self.mesh.all_axes]
+        self._classes: dict[tuple[int, ...], Classes] = {}
+        self._joins: dict[tuple[Classes, Classes], Classes] = {}
+        self._groupings: dict[Groups | Instruction, Grouping] = {}
+        self.same, self.different = self.classes([0] * self.count), self.classes(range(self.count))
+
+    def classes(self, keys: Iterable[Hashable]) -> Classes:
+        """The devices, told apart by one key each."""
+        numbers: dict[Hashable, int] = {}
+        labels = tuple([numbers.setdefault(key, len(numbers)) for key in keys])
+        if labels not in self._classes:
+            axes = [axis for axis, lines in enumerate(self._lines) if first_split(lines, labels)]
+            self._classes[labels] = Classes(labels, len(numbers), tuple(axes))
+        return self._classes[labels]
+
+    def join(self, first: Classes, second: Classes) -> Classes:
+        """The classes of a function of two values."""
+        if first is second or second is self.same:
+            return first
+        if (first, second) not in self._joins:
+            self._joins[first, second] = self.classes(zip(first.labels, second.labels, strict=True))
+        return self._joins[first, second]
+
+    def grouping(self, collective: Instruction) -> Grouping:
+        """Who takes part in a collective. The groups of a `collective-permute` are its pairs."""
+        if collective not in self._groupings:
+            groups = device_groups(collective, self.partitions, self.replicas)
+            if groups not in self._groupings:
+                self._groupings[groups] = Grouping(groups, self._axes_of(groups))
+            self._groupings[collective] = self._groupings[groups]
+        return self._groupings[collective]
+
+    def _axes_of(self, groups: Groups) -> Axes:
+        axes = []
+        for axis, lines in enumerate(self._lines):
+            coordinates = [0] * self.count
+            for line in lines:
+                for coordinate, device in enumerate(line):
+                    coordinates[device] = coordinate
+            axes += [axis] * bool(first_split(groups, coordinates))
+        return tuple(axes)
+
+
+def first_split(groups: Iterable[Iterable[int]], labels: tuple[int, ...] | list[int]) -> tuple[int, int] | None:
+    """Two devices of one group whose labels differ."""
+    for first, *others in groups:
+        for other in others:
+            if labels[other] != labels[first]:
+                return first, other
+    return None
+
+
+def _with_replicas(mesh: Mesh, replicas: int) -> Mesh:
+    if replicas == 1:
+        return mesh
+    if mesh.size == 1:
+        return Mesh(("replica",), (replicas,))
+    name = "replica" if "replica" not in mesh.names else "_".join(("replica", *mesh.names))
+    order = [replica * mesh.size + device for replica in range(replicas) for device in mesh.order(mesh.all_axes)]
+    return Mesh((name, *mesh.names), (replicas, *mesh.shape), tuple(order))

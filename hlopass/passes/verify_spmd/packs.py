@@ -1,0 +1,43 @@
+"""Sees through packs: arrays that are joined for one collective, and sliced apart after it.
+
+The parts of a pack may be sharded in different ways, so each is followed as if it had a collective of its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from hlopass.ir import Instruction
+
+_KINDS = ("all-gather", "all-reduce", "reduce-scatter")
+
+
+def is_pack(op: Instruction) -> bool:
+    """Whether `op` is the `concatenate` or the collective of a pack, all of whose uses `part_of` knows."""
+    if op.opcode == "concatenate" and len(op.users) == 1 and not op.is_root:
+        [op] = op.users
+    return op.opcode in _KINDS and not op.is_root and bool(op.users) and all(map(_sliced_part, op.users))
+
+
+def part_of(op: Instruction) -> tuple[Instruction, Instruction] | None:
+    """The collective, and the array that it turns into `op`."""
+    piece = op.operands[0] if op.opcode == "reshape" else op
+    part = _sliced_part(piece)
+    if part is None:
+        return None
+    collective = piece.operands[0]
+    if piece is op:
+        return collective, part
+    is_restored = collective.opcode == "all-reduce" and part.opcode == "reshape" and part.operands[0].shape is op.shape
+    return (collective, part.operands[0]) if is_restored else None
+
+
+def _sliced_part(op: Instruction) -> Instruction | None:
+    if op.opcode != "slice" or op.shape.rank != 2 or (collective := op.operands[0]).opcode not in _KINDS:
+        return None
+    joined, columns = collective.operands[0], op.attrs.slice_dimensions[1]
+    is_by_rows = collective.attrs.dimensions in ((), (0,)) and op.shape.dims[0] == collective.shape.dims[0]
+    if joined.opcode != "concatenate" or joined.attrs.dimensions != (1,) or not is_by_rows or columns.stride != 1:
+        return None
+    spans = itertools.pairwise(itertools.accumulate([part.shape.dims[1] for part in joined.operands], initial=0))
+    return dict(zip(spans, joined.operands, strict=True)).get((columns.start, columns.limit))
