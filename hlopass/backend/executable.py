@@ -1,0 +1,165 @@
+"""A partitioned module, compiled by XLA and ready to call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from hlopass.backend import handover, xla
+from hlopass.backend.boundary import Crossing
+from hlopass.backend.ports import find_ports
+from hlopass.backend.programs import Convention
+from hlopass.ir import HloError, Module, to_proto
+from hlopass.sharding.record import whole_shapes
+
+if TYPE_CHECKING:
+    from hlopass.backend.strategy import StrategyConfig
+
+
+class Executable:
+    """What the compile functions return. Call it with NumPy or JAX arrays; it returns `jax.Array`s and does not wait.
+
+    A JAX `Lowered` keeps its function's pytrees. Any other module takes one array for each array in its
+    parameters, nested or not, and returns them nested as in its result. `module` is what each device runs.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        mesh: jax.sharding.Mesh,
+        convention: Convention,
+        strategy: Callable[[], StrategyConfig],
+        compiler_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.module, self.mesh = module, mesh
+        self._convention, self._strategy = convention, strategy
+        inputs, outputs = find_ports(module, mesh.size, whole_shapes(module))
+        if lowering := convention.lowering:
+            self._inputs = [Crossing(p, mesh, s) for p, s in zip(inputs, lowering.in_shardings, strict=True)]
+            rows = zip(outputs, lowering.out_shardings, lowering.out_avals, strict=True)
+            self._outputs = [Crossing(port, mesh, sharding, aval.weak_type) for port, sharding, aval in rows]
+        else:
+            self._inputs, self._outputs = ([Crossing(port, mesh) for port in side] for side in (inputs, outputs))
+        self._load(compiler_options or {})
+        self._dispatch = xla.dispatcher(module.name, self._run)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatch(*args, **kwargs)
+
+    @property
+    def devices(self) -> list[Any]:
+        """The device of each partition."""
+        return list(self.mesh.devices.flat)
+
+    @property
+    def input_shardings(self) -> list[jax.sharding.Sharding]:
+        """For each array in the module's parameters, the sharding in which to pass it. Any other is converted."""
+        return [crossing.sharding for crossing in self._inputs]
+
+    @property
+    def output_shardings(self) -> list[jax.sharding.Sharding]:
+        """The sharding of each array that a call returns."""
+        return [crossing.sharding for crossing in self._outputs]
+
+    @functools.cached_property
+    def strategy(self) -> StrategyConfig:
+        """The choices that were made, which `compile_with_given_strategy` repeats."""
+        return self._strategy()
+
+    def _prepared(self, arrays: Sequence[Any]) -> Callable[[], Any]:
+        buffers = jax.block_until_ready([c.put(array) for c, array in zip(self._inputs, arrays, strict=True)])
+        return functools.partial(xla.run, self._loaded, buffers)
+
+    def memory_analysis(self) -> Any:
+        """XLA's account of one device's memory, as from JAX's `Compiled.memory_analysis`."""
+        return self._loaded.get_compiled_memory_stats()
+
+    def as_text(self) -> str:
+        """The HLO that runs, after XLA's own optimizations."""
+        return str(self._loaded.get_hlo_text())
+
+    def __repr__(self) -> str:
+        return f"<Executable {self.module.name} on {self.mesh.size} devices>"
+
+    def _load(self, compiler_options: Mapping[str, Any]) -> None:
+        options = xla.per_device_options(self.devices)
+        options.env_option_overrides = list(compiler_options.items())
+        proto = to_proto(handover.for_xla(self.module))
+        with xla.reported(f"compile module {self.module.name}"):
+            self._loaded = xla.load(proto, self.devices, options)
+        self._is_direct = all(crossing.is_direct for crossing in (*self._inputs, *self._outputs))
+        if self._is_direct and not all(sharding.is_fully_replicated for sharding in self.output_shardings):
+            told = xla.with_whole_outputs(self._loaded, [c.buffers for c in self._outputs], self.devices, options)
+            self._loaded, self._is_direct = told or self._loaded, told is not None
+
+    @functools.cached_property
+    def _constants(self) -> list[Any]:
+        """What the function closed over, placed once."""
+        lowering = self._convention.lowering
+        if lowering is None:
+            return []
+        inputs = iter(self._inputs)
+        arrays = enumerate(map(physical, lowering.constants))
+        return [next(inputs).put(array) if number in lowering.kept else array for number, array in arrays]
+
+    def _run(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """The result of a call, and the shortcut by which jaxlib may repeat it without Python, if there is one."""
+        values, kept = self._flatten(args, kwargs)
+        numbers = [number for number, is_kept in enumerate(kept) if is_kept]
+        rows = list(zip(self._inputs, [values[number] for number in numbers], strict=True))
+        for (crossing, value), number in zip(rows, numbers, strict=True):
+            crossing.check(value, functools.partial(_name, args, kwargs, number - len(self._constants)))
+        can_repeat = self._is_direct and all(crossing.takes_as_is(value) for crossing, value in rows)
+        with xla.reported(f"run module {self.module.name}"):
+            buffers = xla.run(self._loaded, [crossing.put(value) for crossing, value in rows])
+        result = self._unflatten([crossing.take(held) for crossing, held in zip(self._outputs, buffers, strict=True)])
+        if not can_repeat:
+            return result, None
+        return result, xla.shortcut(self._loaded, result, self.input_shardings, kept, self._constants)
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], list[bool]]:
+        """The constants and the arguments, and which of them the module takes."""
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        lowering, expected = self._convention.lowering, self._convention.in_tree
+        if lowering is None:
+            if kwargs or len(leaves) != len(self._inputs):
+                given = "keyword arguments" if kwargs else len(leaves)
+                raise HloError(f"{self.module.name} takes {len(self._inputs)} arrays by position, but got {given}")
+        elif tree != expected:
+            raise HloError(f"{self.module.name} was lowered for (args, kwargs) of the form {expected}, not {tree}")
+        values = [*self._constants, *map(physical, leaves)]
+        return values, [lowering is None or number in lowering.kept for number in range(len(values))]
+
+    def _unflatten(self, arrays: list[jax.Array]) -> Any:
+        if lowering := self._convention.lowering:
+            rows = zip(arrays, lowering.out_avals, strict=True)
+            arrays = [jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval) else x for x, aval in rows]
+        return self._convention.out_tree.unflatten(arrays)
+
+
+def call_with_shortcut(executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """A call, for a function that has an `xla.dispatcher` of its own."""
+    return executable._run(*args, **kwargs)
+
+
+def prepared_run(executable: Executable, arrays: Sequence[Any]) -> Callable[[], Any]:
+    """Places an array for each of the module's parameters, and returns a function that runs on them once."""
+    return executable._prepared(arrays)
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array, or its type, holds random keys."""
+    return hasattr(value, "dtype") and bool(jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def physical(value: Any) -> Any:
+    """A module sees a random key as its bits."""
+    return jax.random.key_data(value) if is_key(value) else value
+
+
+def _name(args: Sequence[Any], kwargs: Mapping[str, Any], number: int) -> str:
+    (side, *path), _ = jax.tree.leaves_with_path((args, kwargs))[number]
+    return ("args", "kwargs")[side.idx] + jax.tree_util.keystr(tuple(path))

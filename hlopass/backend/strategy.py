@@ -1,0 +1,164 @@
+"""A strategy: the sharding choices for one module, apart from the module."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hlopass.backend import strategy_json
+from hlopass.backend.fingerprint import fingerprint
+from hlopass.backend.interface import Specs, set_interface, specs_of
+from hlopass.backend.specs import plain_spec
+from hlopass.ir import HloError, Module, files
+from hlopass.ir.names import PLACEMENT
+from hlopass.passes import PassRun, run_passes
+from hlopass.passes.regather_weights import REGATHERS
+from hlopass.sharding import Mesh, mesh_of, set_mesh
+from hlopass.sharding.forms import is_per_device
+
+_PLANNERS = ("sharding-propagation", "plan-shardings", "auto-sharding")
+
+
+@dataclass(frozen=True)
+class StrategyConfig:
+    """How to shard one module. By hand: `StrategyConfig((2, 4), ("data", "model"), {"x": ["data", None]})`.
+
+    `parameters` and `outputs` hold a spec, such as a PartitionSpec, for each array; or for some, by
+    number or name. `placements` are the choices for the ops between, and what they leave out is
+    planned. A config with a `fingerprint` fits only its own module. `seed` is that of the random
+    inputs on which the strategy is timed or checked. `device_order` lists the mesh's partition
+    ids, if they are not 0, 1, 2... With `regathers`, the pass `regather-weights` runs first.
+    """
+
+    mesh_shape: Sequence[int]
+    axis_names: Sequence[str]
+    parameters: Specs = ()
+    outputs: Specs = ()
+    placements: Mapping[str, str] = field(default_factory=dict, repr=False)
+    fingerprint: str | None = None
+    seed: int = 0
+    device_order: Sequence[int] | None = None
+    regathers: bool = False
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        settle("mesh_shape", _sequence("mesh_shape", self.mesh_shape, int))
+        settle("axis_names", _sequence("axis_names", self.axis_names, str))
+        if self.device_order is not None:
+            settle("device_order", _sequence("device_order", self.device_order, int))
+        settle("device_order", self.mesh.devices)
+        for side in ("parameters", "outputs"):
+            settle(side, _specs(side, getattr(self, side)))
+        if not isinstance(self.placements, Mapping) or not all(isinstance(p, str) for p in self.placements.values()):
+            raise HloError("the strategy's placements must map ops to strings, as they were saved")
+        if not isinstance(self.fingerprint, str) and (self.fingerprint is not None or self.placements):
+            raise HloError("the strategy's fingerprint must be a string; it may be left out only with the placements")
+        if type(self.regathers) is not bool:
+            raise HloError(f"the strategy's regathers must be true or false, not {self.regathers!r}")
+        if type(self.seed) is not int or self.seed < 0:
+            raise HloError(f"the strategy's seed must be a whole number from 0 up, not {self.seed!r}")
+
+    @property
+    def mesh(self) -> Mesh:
+        """The logical mesh."""
+        order = None if self.device_order is None else tuple(self.device_order)
+        return Mesh(tuple(self.axis_names), tuple(self.mesh_shape), order)
+
+    @staticmethod
+    def from_module(program: Any, seed: int = 0) -> StrategyConfig:
+        """What `spmd` chooses for an annotated or planned module, given in any form that can be compiled."""
+        if isinstance(program, Module):
+            module = program.clone()
+        else:
+            from hlopass.backend.programs import read_program
+
+            module = read_program(program).module
+        if is_per_device(module):
+            raise HloError("the module is partitioned; take the strategy from the module that it was made from")
+        recorder = StrategyRecorder(module)
+        run_passes(module, "spmd", after_each=recorder)
+        return recorder.strategy(seed)
+
+    def apply(self, module: Module) -> None:
+        """Writes the choices into `module`, ready for `spmd`. Raises if they are for another module."""
+        mesh = self.mesh
+        if is_per_device(module):
+            raise HloError("the module is partitioned, so it takes no strategy; call compile_without_auto_sharding")
+        if module.num_partitions not in (1, mesh.size):
+            raise HloError(f"the strategy is for {mesh.size} devices ({mesh}), the module for {module.num_partitions}")
+        run_passes(module, "prepare-spmd" + ",regather-weights" * self.regathers)
+        digest, keys = fingerprint(module)
+        if self.fingerprint not in (None, digest):
+            raise HloError(
+                f"the strategy is for another module: its fingerprint is {self.fingerprint}, and that of "
+                f"{module.name} is {digest}; make a new one, or keep only its mesh and parameters"
+            )
+        set_mesh(module, mesh)
+        set_interface(module, self.parameters, self.outputs, mesh)
+        for op, key in keys.items():
+            op.set_frontend(PLACEMENT, self.placements.get(key))
+
+    def to_json(self) -> str:
+        """Versioned JSON."""
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "placements"}
+        fields["placements"] = dict(self.placements)
+        return strategy_json.write({name: value for name, value in fields.items() if value not in (None, [], {})})
+
+    @staticmethod
+    def from_json(text: bytes | str) -> StrategyConfig:
+        """Undoes `to_json`."""
+        known = [f.name for f in dataclasses.fields(StrategyConfig)]
+        return StrategyConfig(**strategy_json.read(text, known, required=known[:2]))
+
+    def save(self, path: files.FilePath) -> None:
+        """Writes the JSON to a file, atomically."""
+        files.write_atomically(path, self.to_json())
+
+    @staticmethod
+    def load(path: files.FilePath) -> StrategyConfig:
+        """Reads a file that `save` or a person wrote."""
+        with files.naming(files.display_name(path)):
+            return StrategyConfig.from_json(files.read_bytes(path))
+
+
+def _sequence(name: str, values: object, kind: type) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple) or any(type(value) is not kind for value in values):
+        raise HloError(
+            f"the strategy's {name} must be a list of {'names' if kind is str else 'whole numbers'}, not {values!r}"
+        )
+    return tuple(values)
+
+
+def _specs(side: str, specs: object) -> Specs:
+    if isinstance(specs, Mapping):
+        return {str(key): plain_spec(spec) for key, spec in specs.items()}
+    if isinstance(specs, list | tuple):
+        return [plain_spec(spec) for spec in specs]
+    raise HloError(f"the strategy's {side} must be a list of shardings, or map names to them; not {specs!r}")
+
+
+class StrategyRecorder:
+    """Notes what the passes choose for `module`. Give it to `run_passes` as `after_each`."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._planned: Module | None = None
+
+    def __call__(self, run: PassRun, module: Module) -> None:
+        if run.path[-1] in _PLANNERS and not is_per_device(module):
+            self._planned = module.clone()
+
+    def strategy(self, seed: int = 0) -> StrategyConfig:
+        """The choices so far. Those that the passes have not made yet are made as `spmd` would."""
+        module = self._module
+        if self._planned is None or not is_per_device(module):
+            return StrategyConfig.from_module(module, seed)
+        mesh, (digest, keys) = mesh_of(self._planned), fingerprint(self._planned)
+        placements = {key: op.frontend[PLACEMENT] for op, key in keys.items() if PLACEMENT in op.frontend}
+        parameters, outputs = specs_of(module.entry.parameters, mesh), specs_of([module.entry.root], mesh)
+        extras = seed, mesh.devices, REGATHERS in self._planned.frontend
+        return StrategyConfig(mesh.shape, mesh.names, parameters, outputs, placements, digest, *extras)

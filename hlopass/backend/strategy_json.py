@@ -1,0 +1,77 @@
+"""The JSON form of a strategy."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from hlopass.ir import HloError, saved
+from hlopass.passes.options import suggestion
+
+VERSION = 1
+
+_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
+_COMMENT = re.compile(rf"{_STRING}|//.*|/\*(?s:.*?)(?:\*/|\Z)")
+_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
+
+
+def write(fields: Mapping[str, Any]) -> str:
+    """The text, with a line for each sharding and placement, so that it can be edited and compared."""
+    lines = []
+    for name, value in {"version": VERSION, **fields}.items():
+        if isinstance(value, dict) and value:
+            text = "{\n" + ",\n".join(f"    {_dumps(key)}: {_dumps(row)}" for key, row in value.items()) + "\n  }"
+        elif name in ("parameters", "outputs") and value:
+            text = "[\n" + ",\n".join(f"    {_dumps(row)}" for row in value) + "\n  ]"
+        else:
+            text = _dumps(value)
+        lines.append(f'  "{name}": {text}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def read(data: bytes | str, known: Collection[str], required: Collection[str]) -> dict[str, Any]:
+    """The fields in a file as people save it, less the version."""
+    fields = _parse(saved.unfence(saved.decode(data)))
+    if not isinstance(fields, dict):
+        raise HloError('a strategy is a JSON object, which starts as {"version": 1, "mesh_shape": ...')
+    version = fields.pop("version", VERSION)
+    if type(version) is not int or version != VERSION:
+        advice = "upgrade hlopass" if type(version) is int and version > VERSION else f'write "version": {VERSION}'
+        raise HloError(f"the strategy has version {_dumps(version)}, and this hlopass reads {VERSION}: {advice}")
+    for name in fields:
+        if name not in known:
+            hint = suggestion(name, known) or f"its fields are {', '.join(known)}"
+            raise HloError(f"a strategy has no field {name!r}; {hint}")
+    if missing := [name for name in required if name not in fields]:
+        raise HloError(f"the strategy lacks the field {missing[0]!r}")
+    return fields
+
+
+def _parse(text: str) -> Any:
+    """Lines ahead of the object, such as a log's, are skipped, and so are comments and trailing commas."""
+    opening = re.search(r"^[ \t]*\{", text, re.MULTILINE)
+    text = saved.excerpt(text, opening.start(), len(text)) if opening and text.lstrip()[0] != "[" else text
+    for extra in (_COMMENT, _TRAILING_COMMA):
+        text = extra.sub(lambda found: found[1] or re.sub(r".", " ", found[0]), text)
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as failure:
+        error = HloError(f"the strategy is not valid JSON: {failure.msg} at column {failure.colno}")
+        error.line = failure.lineno
+        raise error from None
+    except (RecursionError, ValueError):
+        raise HloError("the strategy is not valid JSON: it nests too deeply or has a huge number") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise HloError(f"the strategy gives {name!r} twice")
+    return dict(pairs)

@@ -1,0 +1,270 @@
+"""Compiling and running with PJRT: the only use of jax's and jaxlib's private names outside `ir`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from google.protobuf import proto as protobuf
+from google.protobuf.message import DecodeError
+from jax._src import config, core, sharding_impls
+from jax._src.interpreters import pxla
+from jax._src.tree_util import dispatch_registry
+from jaxlib import _jax, _xla, utils, xla_client
+
+from hlopass.ir import HloError, Message
+from hlopass.ir.xla import proto_class
+
+Loaded = Any  # a PJRT LoadedExecutable
+Options = Any  # PJRT's CompileOptions
+
+_USUAL_DEVICES = 8
+_BEFORE_SCHEDULING = 0
+_METADATA = ("ifrt.SerializedXlaExecutableMetadata", "xla/python/pjrt_ifrt/executable_metadata.proto")
+
+
+@contextlib.contextmanager
+def reported(doing: str) -> Iterator[None]:
+    """Turns XLA's errors into an HloError that says what XLA was `doing`."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        lines = str(error).strip().splitlines()
+        raise HloError(f"XLA cannot {doing}: {' '.join(line[:400] for line in lines[:3])}") from None
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silences the warnings that XLA logs to stderr, unless the user has asked for more logs than JAX's default."""
+    level = {"0": 0, "2": 2, "3": 3}.get(os.environ.get("TF_CPP_MIN_LOG_LEVEL", ""), 1)
+    utils.absl_set_min_log_level(2 if level == 1 else level)
+    try:
+        yield
+    finally:
+        utils.absl_set_min_log_level(level)
+
+
+def simulated_devices(count: int) -> list[Any]:
+    """CPU devices of a client that is not JAX's own, so the user's configuration is neither needed nor changed."""
+    return list(_simulator(max(count, _USUAL_DEVICES)).devices()[:count])
+
+
+@functools.cache
+def _simulator(count: int) -> Any:
+    return xla_client.make_cpu_client(num_devices=count)
+
+
+def compile_options(devices: Sequence[Any], replicas: int = 1) -> Options:
+    """Options under which XLA would partition a module itself. The partitions of a replica are adjacent."""
+    options = xla_client.CompileOptions()
+    build = options.executable_build_options
+    ids = np.reshape([device.id for device in devices], (replicas, -1))
+    build.num_replicas, build.num_partitions = ids.shape
+    build.device_assignment = xla_client.DeviceAssignment.create(ids)
+    build.use_spmd_partitioning = ids.shape[1] > 1
+    return options
+
+
+def per_device_options(devices: Sequence[Any], replicas: int = 1, *, optimize: bool = True) -> Options:
+    """Options for a module that is partitioned already. Without `optimize`, it compiles in a third of the time."""
+    options = compile_options(devices, replicas)
+    debug = options.executable_build_options.debug_options
+    # XLA refuses several partitions unless `use_spmd_partitioning` is on, so its passes are turned off by name.
+    debug.xla_disable_hlo_passes = "sharding-propagation,spmd-partitioning"
+    if not optimize:
+        debug.xla_backend_optimization_level = 0
+        debug.xla_llvm_disable_expensive_passes = True
+        options.env_option_overrides = _quick_emitters()
+    return options
+
+
+@functools.cache
+def _quick_emitters() -> list[tuple[str, bool]]:
+    """The option that picks XLA's older and quicker code generator, if this jaxlib still has it."""
+    devices = simulated_devices(1)
+    options = compile_options(devices)
+    options.env_option_overrides = overrides = [("xla_cpu_use_fusion_emitters", False)]
+    try:
+        devices[0].client.compile_and_load("func.func @main() { return }", devices, options)
+    except jax.errors.JaxRuntimeError:
+        return []
+    return overrides
+
+
+def load(proto: bytes, devices: Sequence[Any], options: Options) -> Loaded:
+    """Compiles a serialized HloModuleProto for the devices' client."""
+    if b"lapack_" in proto:
+        from jaxlib.cpu import _lapack
+
+        _lapack.initialize()  # else the first call into LAPACK is a segfault
+    code = _jax.mlir.hlo_to_stablehlo(proto)
+    return devices[0].client.compile_and_load(code, xla_client.DeviceList(tuple(devices)), options)
+
+
+def run_passes_only(proto: bytes, name: str, devices: Sequence[Any], options: Options) -> None:
+    """Runs XLA's HLO passes on the CPU module called `name`, and stops ahead of code generation."""
+    reason = "hlopass needs no machine code"
+
+    def stop(compiling: bytes) -> None:
+        if name.encode() in compiling[: len(name) + 8]:  # another thread may be compiling too
+            raise InterruptedError(reason)
+
+    _xla.register_xla_transform(name, _BEFORE_SCHEDULING, stop)
+    try:
+        load(proto, devices, options)
+    except jax.errors.JaxRuntimeError as error:
+        if reason not in str(error):
+            raise
+    finally:
+        _xla.clear_xla_transform(name, _BEFORE_SCHEDULING)
+
+
+def with_whole_outputs(loaded: Loaded, outputs: Sequence[Any], devices: Sequence[Any], options: Options) -> Loaded:
+    """The executable again, told the shape and sharding of each whole output; None if its client cannot do that.
+
+    The runtime takes an output for a replicated array of one tile's shape, and would copy it by that
+    shape. It reads these facts from the header of a saved executable, so that is where they are put.
+    """
+    try:
+        saved = io.BytesIO(loaded.serialize())
+        header: Any = protobuf.parse_length_prefixed(proto_class(*_METADATA), saved)
+        for spec, output in zip(header.output_specs, outputs, strict=True):
+            spec.shape.dims[:] = output.shape
+            tiling = output.sharding._to_xla_hlo_sharding(len(output.shape))
+            spec.op_sharding.ParseFromString(tiling.to_proto().SerializeToString())
+        edited = io.BytesIO()
+        protobuf.serialize_length_prefixed(header, edited)
+        device_list = xla_client.DeviceList(tuple(devices))
+        return devices[0].client.deserialize_executable(edited.getvalue() + saved.read(), device_list, options)
+    except (jax.errors.JaxRuntimeError, DecodeError, HloError, ValueError):
+        return None
+
+
+def run(loaded: Loaded, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
+    """Starts a run. Returns each output's buffers, one for each device of this process."""
+    return list(loaded.execute_sharded(arguments).disassemble_into_single_device_arrays())
+
+
+def run_tiles(loaded: Loaded, devices: Sequence[Any], inputs: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """Runs on NumPy arrays. Inputs and outputs are indexed by number and then by device."""
+    sharding = sharding_impls.GSPMDSharding.get_replicated(tuple(devices))
+    arguments = []
+    for tiles in inputs:
+        # One at a time: a replicated put would send the first tile to every device.
+        aval = jax.core.ShapedArray(tiles[0].shape, tiles[0].dtype)
+        buffers = [
+            _jax.batched_device_put(aval, jax.sharding.SingleDeviceSharding(device), [tile], [device], enable_x64=True)
+            for tile, device in zip(tiles, devices, strict=True)
+        ]
+        arguments.append(assemble(aval, sharding, buffers))
+    return [[np.asarray(tile) for tile in tiles] for tiles in run(loaded, arguments)]
+
+
+def assemble(aval: Any, sharding: jax.sharding.Sharding, buffers: Sequence[Any]) -> jax.Array:
+    """The array that is made of these buffers, without a copy."""
+    array: jax.Array = _jax.ArrayImpl(aval, sharding, buffers, True, True)
+    return array
+
+
+def device_grid(sharding: Message) -> Any:
+    """An OpSharding's tile assignment, as XLA reads it: one device if it is maximal, and None if it tiles nothing."""
+    parsed = _parse(sharding)
+    if parsed.is_maximal() and not parsed.is_replicated():
+        return np.array(parsed.tile_assignment_devices()[0])
+    if not parsed.is_tiled():
+        return None
+    return np.reshape(parsed.tile_assignment_devices(), parsed.tile_assignment_dimensions())
+
+
+def _parse(sharding: Message) -> Any:
+    proto = xla_client.OpSharding()
+    proto.ParseFromString(sharding.data)
+    parsed = xla_client.HloSharding.from_proto(proto)
+    return xla_client.HloSharding.v3_to_v2_sharding(parsed) if sharding.has("named_sharding") else parsed
+
+
+def unnamed_sharding(grid: Any, devices: Sequence[Any]) -> jax.sharding.Sharding:
+    """The sharding of a grid of positions in `devices`, with a dimension for each of the array's and one for copies."""
+    tiled = xla_client.HloSharding.replicate()
+    if grid.size > grid.shape[-1]:
+        proto = xla_client.OpSharding()
+        proto.type, proto.replicate_on_last_tile_dim = xla_client.OpSharding.Type.OTHER, True
+        proto.tile_assignment_dimensions, proto.tile_assignment_devices = grid.shape, grid.ravel().tolist()
+        tiled = xla_client.HloSharding.from_proto(proto)
+    return sharding_impls.GSPMDSharding(tuple(devices), tiled)
+
+
+def devices_of(sharding: jax.sharding.Sharding) -> tuple[Any, ...]:
+    """A sharding's devices, in the order of its partitions."""
+    return tuple(sharding._device_assignment)
+
+
+class Lowering(NamedTuple):
+    """What a JAX `Lowered` knows beyond its module. A sharding is None where the user gave none."""
+
+    devices: Sequence[Any] | None
+    constants: Sequence[Any]  # arrays that the function closed over: they come before its arguments
+    kept: set[int]  # which of the constants and arguments are parameters
+    in_shardings: list[Any]
+    out_shardings: list[Any]
+    out_avals: Sequence[Any]
+    context_mesh: Any
+    has_effects: bool
+
+
+def lowering_of(lowered: Any) -> Lowering:
+    """Reads a JAX `Lowered`."""
+    inner, fields = lowered._lowering, lowered._lowering.compile_args
+    given = [
+        [sharding if isinstance(sharding, jax.sharding.Sharding) else None for sharding in fields[side]]
+        for side in ("in_shardings", "out_shardings")
+    ]
+    devices = tuple(inner._device_list) if fields["committed"] and inner._device_list else None
+    has_effects = bool(fields["host_callbacks"] or fields["ordered_effects"] or fields["mut"])
+    kept, avals, mesh = fields["kept_var_idx"], fields["global_out_avals"], fields["context_mesh"]
+    return Lowering(devices, inner.const_args, kept, given[0], given[1], avals, mesh, has_effects)
+
+
+def dispatcher(
+    name: str, miss: Callable[..., tuple[Any, Any]], numbers: Sequence[int] = (), names: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """A function that runs in jaxlib's C++, as `jax.jit`'s does. `numbers` and `names` are its static arguments.
+
+    It calls `miss` for arguments of a new kind. That returns the result, and a `shortcut` for their like or None.
+    """
+
+    def cache_miss(*args: Any, **kwargs: Any) -> tuple[Any, Any, bool]:
+        return (*miss(*args, **kwargs), False)
+
+    keys = pxla.JitGlobalCppCacheKeys()
+    function: Any = _jax.pjit(name, None, cache_miss, numbers, names, keys, dispatch_registry, pxla.cc_shard_arg)
+    return function  # type: ignore[no-any-return]
+
+
+def shortcut(loaded: Loaded, result: Any, inputs: Sequence[Any], kept: Sequence[bool], constants: Sequence[Any]) -> Any:
+    """All that a `dispatcher` needs to repeat the call that gave `result`. `inputs` are the parameters' shardings."""
+    arrays, tree = dispatch_registry.flatten(result)
+    outputs, avals = [array.sharding for array in arrays], [array.aval for array in arrays]
+    committed, layouts = [True] * len(arrays), [None] * len(inputs)
+    return pxla.MeshExecutableFastpathData(loaded, tree, inputs, outputs, avals, committed, kept, layouts, constants)
+
+
+def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The positions and names of a `jax.jit` function's static arguments, each completed from the other."""
+    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+
+
+def is_jit_disabled() -> bool:
+    """Whether this is inside `jax.disable_jit`."""
+    return bool(config.disable_jit.value)
+
+
+def tracing_context() -> Hashable | None:
+    """The settings that change what JAX traces, such as the matmul precision. None while JAX is tracing."""
+    return config.trace_context() if core.trace_state_clean() else None
