@@ -1,0 +1,87 @@
+"""Where an instruction came from: the traced program's line, the op, and the pipeline stage."""
+
+from __future__ import annotations
+
+import re
+
+from hlopass.ir import Computation, HloError, Instruction, Module, locate
+from hlopass.ir.collectives import collective_kind
+from hlopass.ir.names import STAGE
+from hlopass.report.model import Frame
+
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
+_PLUMBING = frozenset((
+    "bitcast", "convert", "copy", "dynamic-slice", "get-tuple-element", "opt-barrier", "pad", "reshape", "slice",
+    "transpose",
+))  # fmt: skip
+
+
+class Origins:
+    """Looks up the instructions of one module."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._index = module.attrs.stack_frame_index
+        self._stages: dict[Computation, str] = {}
+        for computation in reversed(module.computations):
+            for caller in computation.callers:
+                if stage := caller.frontend.get(STAGE) or self._stages.get(computation):
+                    self._stages.update(dict.fromkeys(caller.called, stage))
+
+    def stage(self, op: Instruction) -> str | None:
+        """The name of the pipeline stage that runs `op`."""
+        return self._stages.get(op.parent) if op.parent else None
+
+    def stack(self, op: Instruction) -> tuple[Frame, ...]:
+        """The traced call stack, innermost first. It ends early where the module's tables are damaged."""
+        index, metadata = self._index, op.metadata
+        frames: dict[int, Frame] = {}
+        number = metadata.stack_frame_id
+        while 0 < number <= len(index.stack_frames) and number not in frames:
+            frame = index.stack_frames[number - 1]
+            try:
+                at = index.file_locations[frame.file_location_id - 1]
+                file, function = index.file_names[at.file_name_id - 1], index.function_names[at.function_name_id - 1]
+            except IndexError:
+                break
+            frames[number], number = Frame(file, at.line, function), frame.parent_frame_id
+        if not frames and metadata.source_file:
+            frames[0] = Frame(metadata.source_file, metadata.source_line)
+        return tuple(frame for frame in frames.values() if frame.file != "-")  # MLIR's name for the text that it parsed
+
+    def source(self, op: Instruction) -> Frame | None:
+        """The innermost line outside installed libraries. Without a stack, the line of the HLO file."""
+        if stack := self.stack(op):
+            return next((frame for frame in stack if not _LIBRARY.search(frame.file)), stack[0])
+        place = locate(HloError("", _served(op)), self._module)
+        return Frame(place.file, place.line) if place.file and place.line else None
+
+
+def op_name(op: Instruction) -> str:
+    """What the framework called the op. Failing that, the name of the instruction."""
+    return str(op.metadata.op_name or op.metadata.op_type or f"%{_served(op).name}")
+
+
+def producer(collective: Instruction) -> Instruction:
+    """The op that made a collective's first operand, before any change of shape or type."""
+    op = collective.operands[0]
+    while op.opcode in _PLUMBING and not op.operands[0].shape.is_tuple:
+        op = op.operands[0]
+    return op
+
+
+def consumer(collective: Instruction) -> Instruction:
+    """The first op that computes with a collective's result."""
+    op = collective
+    while op.users and (op is collective or op.opcode in _PLUMBING or op.opcode.endswith("-done")):
+        op = next(iter(op.users))
+    return op
+
+
+def _served(op: Instruction) -> Instruction:
+    """For a collective, the op of the program that it finishes or feeds."""
+    kind = collective_kind(op)
+    if kind is None:
+        return op
+    reader = consumer(op)
+    return producer(op) if "reduce" in kind or reader.opcode == "tuple" else reader

@@ -1,0 +1,73 @@
+"""Prices each collective, and folds those of repeated layers into one row."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from hlopass.ir import Instruction, Shape
+from hlopass.ir.collectives import collective_kind
+from hlopass.passes.verify_spmd.devices import Devices
+from hlopass.report.causes import cause_of
+from hlopass.report.counting import Census
+from hlopass.report.model import Row
+from hlopass.report.origins import Origins, op_name
+from hlopass.report.pictures import Pictures, neighbourhood, shape_text
+from hlopass.sharding.cost import CostModel, Traffic
+
+_NUMBER = re.compile(r"\.?\d+")  # repeated layers differ in these alone: layers_3, %dot.17
+
+
+def fold_rows(census: Census, devices: Devices, origins: Origins, cost_model: CostModel) -> tuple[Row, ...]:
+    """The rows, with the most bytes first."""
+    mesh, pictures = devices.mesh, Pictures(devices.partition_mesh)
+
+    def cause(op: Instruction) -> str:
+        return cause_of(op, collective_kind(op) or "", mesh.describe(devices.grouping(op).axes))
+
+    folded: dict[tuple[object, ...], list[Instruction]] = defaultdict(list)
+    for op, trips in census.total.collectives.items():
+        what = (op.opcode, devices.grouping(op).axes, _operands(op), census.received[op], trips)
+        why = (_NUMBER.sub("", cause(op)), _NUMBER.sub("", op_name(op)), _notes(op, census))
+        folded[*what, *why, origins.stage(op), origins.stack(op)[:1]].append(op)
+    rows = []
+    for ops in folded.values():
+        op, axes = ops[0], devices.grouping(ops[0]).axes
+        trips, received, groups = census.total.collectives[op], census.received[op], devices.grouping(op).groups
+        rows.append(
+            Row(
+                kind=collective_kind(op) or "",
+                axes=mesh.describe(axes),
+                group_size=max(map(len, groups)),
+                shape=shape_text(_operands(op)),
+                bytes=received,
+                trips=trips,
+                count=len(ops),
+                total_bytes=received * trips * len(ops),
+                seconds=cost_model.seconds(mesh, Traffic(axes, received)) * trips * len(ops),
+                cause=cause(op),
+                op=op_name(op),
+                source=origins.source(op),
+                stack=origins.stack(op),
+                stage=origins.stage(op),
+                notes=_notes(op, census),
+                instructions=tuple(each.name for each in ops),
+                groups=groups,
+                graph=neighbourhood(op),
+                pictures=pictures.named_in(cause(op)),
+            )
+        )
+    return tuple(sorted(rows, key=lambda row: -row.total_bytes))
+
+
+def _operands(op: Instruction) -> Shape:
+    return Shape.tuple_of([operand.shape.plain for operand in op.operands])
+
+
+def _notes(op: Instruction, census: Census) -> tuple[str, ...]:
+    notes = {
+        "Only a slice of it is read, so it counts as the reduce-scatter that XLA makes of it.": op in census.scattered,
+        "It is the same on every trip of its loop, so it counts once: XLA can hoist it.": op in census.hoisted,
+        "It is not counted: its loop has no trips, or another branch costs more.": not census.total.collectives[op],
+    }
+    return tuple(note for note, holds in notes.items() if holds)
