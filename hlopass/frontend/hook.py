@@ -1,0 +1,87 @@
+"""Runs hlopass passes inside the compiles of stock JAX."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.extend import xla as extension
+
+from hlopass.ir import HloError, Instruction, Module, Shape, from_proto, to_proto, verify
+from hlopass.passes import run_passes
+from hlopass.passes.manager import Passes, parse_passes
+
+
+@contextlib.contextmanager
+def passes_in_jit(passes: Passes) -> Iterator[list[Module]]:
+    """Runs `passes` on every module that XLA compiles in the block, from any thread. Yields the modules as they end up.
+
+    XLA hands a module over just before it schedules it: partitioned, optimized and fused. JAX's caches are
+    cleared on the way in and on the way out, so a function runs with the passes in the block, and only there.
+    """
+    steps, name = parse_passes(passes), f"hlopass-{uuid.uuid4().hex}"
+    modules: list[Module] = []
+    failures: list[HloError] = []
+
+    def transform(proto: bytes) -> bytes | None:
+        try:
+            module = from_proto(proto)
+            with _same_layouts(module):
+                changed = run_passes(module, steps)
+            if changed:
+                verify(module)  # XLA does not, and may crash on a broken module
+        except HloError as error:
+            failures.append(error)
+            raise
+        modules.append(module)
+        return to_proto(module, header=False) if changed else None
+
+    with _without_caches():
+        extension.register_hlo_module_transformation(transform, name=name, platforms=jax.default_backend())
+        try:
+            yield modules
+        except jax.errors.JaxRuntimeError:
+            if failures:  # XLA passes on only its text
+                raise failures[-1] from None
+            raise
+        finally:
+            extension.clear_hlo_module_transformation(name, platforms=jax.default_backend())
+
+
+@contextlib.contextmanager
+def _same_layouts(module: Module) -> Iterator[None]:
+    """XLA has assigned layouts by now, and passes build row-major ops: a copy gives each old user what it expects."""
+    expected = {op: [operand.shape for operand in op.operands] for op in module.instructions()}
+    results = {computation: computation.root.shape for computation in module.computations}
+    yield
+
+    def laid_out(value: Instruction, shape: Shape) -> Instruction:
+        assert value.parent is not None
+        is_stale = value.shape is not shape and value.shape.plain is shape.plain
+        return value.parent.add("copy", shape, (value,)) if is_stale else value
+
+    for computation in module.computations:
+        for op in computation:
+            if len(expected.get(op, ())) == len(op.operands):
+                op.set_operands(list(map(laid_out, op.operands, expected.get(op, ()))))
+        computation.root = laid_out(computation.root, results.get(computation, computation.root.shape))
+
+
+@contextlib.contextmanager
+def _without_caches() -> Iterator[None]:
+    """No cache's key says which passes ran, and that includes the cache on disk."""
+
+    def reset(use_disk: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", use_disk)
+        compilation_cache.reset_cache()
+        jax.clear_caches()
+
+    used_disk = jax.config.values["jax_enable_compilation_cache"]
+    reset(use_disk=False)
+    try:
+        yield
+    finally:
+        reset(used_disk)

@@ -1,0 +1,153 @@
+"""The identities that mark a JAX function's stages, and the values that it gathers over microbatches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import jax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+
+from hlopass.backend.executable import is_key
+from hlopass.backend.marker import load_marker_handler
+from hlopass.ir import HloError
+from hlopass.ir.names import MARKER_TARGETS
+from hlopass.passes.split_pipeline.markers import BACKWARD, END, START, TRACED
+from hlopass.pipeline.accumulation import ACCUMULATE, MEAN, SUM
+
+_Tree = TypeVar("_Tree")
+_Arguments = ParamSpec("_Arguments")
+
+
+def mark_pipeline(values: _Tree, name: str, kind: Literal["start", "end"]) -> _Tree:
+    """Returns `values`, a pytree, marked as what goes into or comes out of the stage `name`.
+
+    Under `grad`, the gradients get the markers of a stage `NAME_backward`. Leaves that are not JAX arrays stay
+    as they are.
+    """
+    if kind not in (START, END):
+        raise HloError(f'the kind of a pipeline marker is "start" or "end", not {kind!r}')
+    _check_name(name)
+    return _map_arrays(values, functools.partial(_mark, name=name, kind=kind, is_tangent=False))
+
+
+def pipeline_stage(name: str) -> Callable[[Callable[_Arguments, _Tree]], Callable[_Arguments, _Tree]]:
+    """A decorator that makes a function the stage `name`: its arguments start the stage, and its result ends it."""
+    _check_name(name)
+
+    def decorate(fn: Callable[_Arguments, _Tree]) -> Callable[_Arguments, _Tree]:
+        @functools.wraps(fn, updated=())
+        def stage(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Tree:
+            marked, keywords = mark_pipeline((args, kwargs), name, "start")
+            return mark_pipeline(fn(*marked, **keywords), name, "end")
+
+        return stage
+
+    return decorate
+
+
+def accumulate(values: _Tree, op: Literal["mean", "sum"] = "mean") -> _Tree:
+    """In `pipeline_jit`, the mean or the sum of `values` over all microbatches. Anywhere else, `values`.
+
+    What a step computes from the result, such as the optimizer's update, runs once.
+    """
+    if op not in (MEAN, SUM):
+        raise HloError(f'accumulate takes the "mean" or the "sum", not {op!r}')
+
+    def bind(leaf: Any) -> Any:
+        leaf = jax.numpy.asarray(leaf)
+        if not jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact if op == MEAN else jax.numpy.number):
+            raise HloError(f"cannot take the {op} of {jax.typeof(leaf)} over microbatches; convert it to a float first")
+        return _accumulate_p.bind(leaf, op=op)
+
+    gathered: _Tree = jax.tree.map(bind, values)
+    return gathered
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise HloError(f'a stage needs a name, as in pipeline_stage("encoder"), not {name!r}')
+
+
+def _map_arrays(tree: _Tree, function: Callable[[Sequence[Any]], Sequence[Any]]) -> _Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    result: _Tree = jax.tree.unflatten(structure, _on_some(leaves, _is_marked, function))
+    return result
+
+
+def _is_marked(leaf: object) -> bool:
+    """A random key's type is JAX's own, and no custom call takes it."""
+    return isinstance(leaf, jax.Array) and not is_key(leaf) and leaf.dtype != jax.dtypes.float0
+
+
+def _on_some(
+    values: Sequence[Any], is_chosen: Callable[[Any], bool], function: Callable[[Sequence[Any]], Sequence[Any]]
+) -> list[Any]:
+    results = iter(function([value for value in values if is_chosen(value)]))
+    return [next(results) if is_chosen(value) else value for value in values]
+
+
+def _mark(arrays: Sequence[Any], **params: Any) -> Sequence[Any]:
+    return _marker_p.bind(*arrays, **params) if arrays else []
+
+
+def _is_nonzero(tangent: object) -> bool:
+    return not isinstance(tangent, ad.Zero)
+
+
+def _marker_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    tangent_params: dict[str, Any] = params | {"is_tangent": True}
+    mark_tangents = functools.partial(_mark, **tangent_params)
+    return _mark(primals, **params), _on_some(tangents, _is_nonzero, mark_tangents)
+
+
+def _marker_transpose(cotangents: Sequence[Any], *primals: Any, name: str, kind: str, is_tangent: bool) -> list[Any]:
+    mark = functools.partial(_mark, name=name + BACKWARD, kind=END if kind == START else START, is_tangent=False)
+    marked = zip(_on_some(cotangents, _is_nonzero, mark), primals, strict=True)
+    return [cotangent if ad.is_undefined_primal(primal) else None for cotangent, primal in marked]
+
+
+def _lower_marker(context: Any, *operands: Any, name: str, kind: str, is_tangent: bool) -> Sequence[Any]:
+    if is_tangent:  # it is only there to be transposed: forward-mode derivatives run in the primal's stage
+        return operands
+    load_marker_handler()
+    with ir.Location.name(f"{name}${kind}"):
+        call = stablehlo.CustomCallOp(
+            [operand.type for operand in operands],
+            operands,
+            call_target_name=MARKER_TARGETS[0],
+            api_version=ir.IntegerAttr.get(ir.IntegerType.get_signless(32), _TYPED_FFI),
+            backend_config=ir.DictAttr.get({}),
+        )
+    return _with_attribute(call, TRACED, name)
+
+
+def _with_attribute(op: Any, key: str, value: str) -> Sequence[Any]:
+    op.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get({key: ir.StringAttr.get(value)})
+    return list(op.results)
+
+
+_TYPED_FFI = 4
+
+_marker_p = Primitive("pipeline_marker")
+_marker_p.multiple_results = True
+_marker_p.def_impl(lambda *arrays, **_: arrays)
+_marker_p.def_abstract_eval(lambda *types, **_: types)
+ad.primitive_jvps[_marker_p] = _marker_jvp
+ad.primitive_transposes[_marker_p] = _marker_transpose
+batching.primitive_batchers[_marker_p] = lambda arrays, dims, **params: (_mark(arrays, **params), dims)
+mlir.register_lowering(_marker_p, _lower_marker)
+
+# A barrier is the one identity that every backend runs and that no conversion folds away.
+_accumulate_p = Primitive("accumulate")
+_accumulate_p.def_impl(lambda array, op: array)
+_accumulate_p.def_abstract_eval(lambda kind, op: kind)
+ad.defjvp(_accumulate_p, lambda tangent, _, op: tangent)
+batching.defvectorized(_accumulate_p)
+mlir.register_lowering(
+    _accumulate_p, lambda _, array, op: _with_attribute(stablehlo.OptimizationBarrierOp([array]), ACCUMULATE, op)
+)

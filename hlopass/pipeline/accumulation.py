@@ -1,0 +1,105 @@
+"""Turns each `accumulate` of a step into sums that the stages keep, and the ops that finish them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from hlopass.ir import Builder, Computation, HloError, Instruction, Module
+from hlopass.ir.shape import bit_width
+from hlopass.passes.planning.graph import SUMMED
+
+ACCUMULATE = "hlopass.accumulate"
+"""On an identity op: what to take of its operand over all microbatches."""
+
+MEAN, SUM = "mean", "sum"
+
+_LINEAR = frozenset(("add", "subtract", "negate", "copy", "reshape", "transpose", "convert", "multiply", "divide"))
+
+
+def find_accumulations(module: Module) -> list[Instruction]:
+    """The `accumulate`s of a module whose calls are inlined."""
+    found = [op for op in module.instructions() if ACCUMULATE in op.frontend]
+    for op in found:
+        if op.parent is not module.entry:
+            raise HloError("accumulate cannot be called inside a loop or a conditional", op)
+    return found
+
+
+def downstream(entry: Computation, sources: Iterable[Instruction]) -> set[Instruction]:
+    """`sources`, and every op that depends on one of them."""
+    reached = set(sources)
+    for op in entry.ordered():
+        if not reached.isdisjoint(op.operands):
+            reached.add(op)
+    return reached
+
+
+def insert_sums(
+    module: Module, batch: Sequence[Instruction], slots: dict[Instruction, int], meshes: Sequence[int], count: int
+) -> list[Instruction]:
+    """Replaces each `accumulate`. Returns the ops to be summed over `count` microbatches, which `slots` now includes.
+
+    `meshes` has the mesh of each slot. The gradient of a tied weight is a sum of terms from several
+    meshes. Each term is summed where it arises, so that they meet once a step and not once a microbatch.
+    """
+    entry, accumulations = module.entry, find_accumulations(module)
+    varying = downstream(entry, batch)
+    finished = downstream(entry, accumulations)
+    for op in accumulations:
+        if op.operands[0] in finished:
+            raise HloError("it accumulates a value that depends on another accumulate", op)
+    spread = _spread_over_meshes(entry, varying - finished, slots, meshes)
+    sums = []
+    for op in accumulations:
+        builder, is_mean = Builder(entry, op.metadata), op.frontend[ACCUMULATE] == MEAN
+        totals: dict[Instruction, Instruction] = {}
+        for value in _terms(op.operands[0], spread):
+            if value in spread:
+                operands = [totals[operand] if operand in spread[value] else operand for operand in value.operands]
+                totals[value] = entry.add_copy(value, tuple(operands))
+            elif value not in varying:
+                totals[value] = value if is_mean else builder.binary("multiply", value, count)
+            else:
+                # Sums are kept in 32 bits or more: in f16 they could overflow, and in bf16 they lose small terms.
+                dtype = value.shape.dtype
+                wide = builder.convert(value, "f32" if value.shape.is_float and bit_width(dtype) < 32 else dtype)
+                sums.append(summed := builder.unary("copy", wide))
+                summed.set_frontend(SUMMED, "true")
+                slots[wide] = slots[summed] = slots[value]
+                total = builder.binary("divide", summed, count) if is_mean else builder.unary("copy", summed)
+                totals[value] = builder.convert(total, dtype)
+        entry.replace(op, totals[op.operands[0]])
+    return sums
+
+
+def _spread_over_meshes(
+    entry: Computation, varying: Collection[Instruction], slots: dict[Instruction, int], meshes: Sequence[int]
+) -> dict[Instruction, Sequence[Instruction]]:
+    """The linear ops that combine terms from another mesh than their own, and the operands in which each is linear."""
+    spread: dict[Instruction, Sequence[Instruction]] = {}
+    for op in entry.ordered():
+        operands = _linear_operands(op, varying) if op in varying else ()
+        if any(term in spread or (term in varying and meshes[slots[term]] != meshes[slots[op]]) for term in operands):
+            spread[op] = operands
+    return spread
+
+
+def _linear_operands(op: Instruction, varying: Collection[Instruction]) -> Sequence[Instruction]:
+    if op.opcode not in _LINEAR and op.target != "Sharding":
+        return ()
+    if not all(value.shape.is_float for value in (op, *op.operands)):
+        return ()
+    if op.opcode not in ("multiply", "divide"):
+        return op.operands
+    factors = [operand for operand in op.operands if operand in varying]
+    return factors if len(factors) == 1 and (op.opcode == "multiply" or factors[0] is op.operands[0]) else ()
+
+
+def _terms(value: Instruction, spread: dict[Instruction, Sequence[Instruction]]) -> list[Instruction]:
+    """`value` and what it is a linear combination of, operands first."""
+    found, pending = {value}, [value]
+    while pending:
+        fresh = set(spread.get(pending.pop(), ())) - found
+        found |= fresh
+        pending += fresh
+    return sorted(found, key=lambda op: op.position)

@@ -1,0 +1,138 @@
+"""The stage directory: one `.hlo` file a stage, and `stages.json`, which says how values flow."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hlopass.ir import HloError, Module, Shape, files, read_module, to_text
+from hlopass.ir.files import FilePath
+from hlopass.pipeline.graph import Stage, StageGraph, Value, whole_interface
+
+INDEX = "stages.json"
+_VERSION = 1
+_FILE_NAME = re.compile(r"\w[\w.-]*\.hlo")
+_NAME_LENGTH = 80
+
+
+def write_stages(module: Module, directory: FilePath) -> None:
+    """Writes each stage of a marked or split module, partitioned or not, into `directory`.
+
+    The files of an earlier call are replaced and any others are left. If writing fails, nothing changes.
+    """
+    graph = StageGraph.from_module(module)
+    width = max(2, len(str(len(graph.stages) - 1)))
+    contents = {
+        f"{number:0{width}}_{re.sub(r'[^A-Za-z0-9_-]', '_', stage.name)[:_NAME_LENGTH]}.hlo": to_text(stage.module)
+        for number, stage in enumerate(graph.stages)
+    }
+    contents[INDEX] = json.dumps(_describe(graph, list(contents)), indent=2) + "\n"
+    with files.naming(str(directory)):
+        try:
+            _replace_files(Path(directory), contents)
+        except (OSError, ValueError) as error:
+            raise HloError(f"cannot write the stages: {getattr(error, 'strerror', None) or error}") from None
+
+
+def read_stages(directory: FilePath) -> StageGraph:
+    """The stages that `write_stages` wrote. Raises `HloError` if the files do not fit each other."""
+    index = Path(directory, INDEX)
+    with files.naming(str(index)):
+        try:
+            fields = json.loads(files.read_user_text(index))
+            if fields["version"] != _VERSION:
+                raise HloError(f"it has version {fields['version']!r}, and this hlopass reads {_VERSION}")
+            return _read(fields, index.parent)
+        except json.JSONDecodeError as error:
+            raise HloError(f"it is not JSON: {error}") from None
+        except KeyError as error:
+            raise HloError(f"it lacks the field {error}") from None
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise HloError(f"it is not a list of stages: {error}") from None
+
+
+def _describe(graph: StageGraph, file_names: list[str]) -> dict[str, Any]:
+    def source(value: Value) -> dict[str, Any]:
+        if value.stage is None:
+            return {"input": value.number}
+        return {"stage": graph.stages[value.stage].name, "output": value.number}
+
+    stages = [
+        {
+            "name": stage.name,
+            "file": file,
+            "mesh": stage.mesh,
+            "inputs": [source(value) for value in stage.inputs],
+            "outputs": [str(shape) for shape in whole_interface(stage.module)[1]],
+        }
+        for stage, file in zip(graph.stages, file_names, strict=True)
+    ]
+    inputs, outputs = [str(shape) for shape in graph.inputs], [source(value) for value in graph.outputs]
+    return {"version": _VERSION, "inputs": inputs, "stages": stages, "outputs": outputs}
+
+
+def _replace_files(directory: Path, contents: Mapping[str, str]) -> None:
+    if directory.exists() and not directory.is_dir():
+        raise HloError("cannot write the stages: it is not a directory")
+    if blocked := [name for name in contents if (directory / name).is_dir()]:
+        raise HloError(f"cannot write the stages: {blocked[0]} is a directory")
+    directory.mkdir(parents=True, exist_ok=True)
+    stale = _listed_files(directory) - contents.keys()
+    with tempfile.TemporaryDirectory(prefix=".hlopass-", dir=directory) as scratch:
+        for name, text in contents.items():
+            Path(scratch, name).write_text(text, encoding="utf-8")
+        # The index goes first and comes back last, so that no reader finds it beside a mix of old and new stages.
+        (directory / INDEX).unlink(missing_ok=True)
+        for name in stale:
+            (directory / name).unlink(missing_ok=True)
+        for name in contents:
+            Path(scratch, name).replace(directory / name)
+
+
+def _listed_files(directory: Path) -> set[str]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stages = json.loads((directory / INDEX).read_bytes())["stages"]
+        return {stage["file"] for stage in stages if _FILE_NAME.fullmatch(stage["file"])}
+    return set()
+
+
+def _read(fields: Mapping[str, Any], directory: Path) -> StageGraph:
+    inputs = tuple(map(_shape, fields["inputs"]))
+    shapes = {Value(None, number): shape for number, shape in enumerate(inputs)}
+    numbers: dict[str, int] = {}
+
+    def value(source: Mapping[str, Any]) -> Value:
+        if "stage" in source:
+            found = Value(numbers.get(source["stage"], -1), source["output"])
+        else:
+            found = Value(None, source["input"])
+        if found not in shapes:
+            raise HloError(f"{json.dumps(source)} is neither an input nor an output of an earlier stage")
+        return found
+
+    stages = []
+    for number, entry in enumerate(fields["stages"]):
+        name, file = str(entry["name"]), entry["file"]
+        if not _FILE_NAME.fullmatch(file):
+            raise HloError(f"the file of stage {name!r} must be an .hlo file beside it, not {file!r}")
+        stage = Stage(name, read_module(directory / file), tuple(map(value, entry["inputs"])), int(entry["mesh"]))
+        taken, returned = whole_interface(stage.module)
+        if list(taken) != (given := [shapes[source] for source in stage.inputs]):
+            raise HloError(f"{file} takes {list(taken)}, but stage {name!r} is given {given}")
+        if numbers.setdefault(name, number) != number:
+            raise HloError(f"two stages are named {name!r}")
+        shapes |= {Value(number, output): shape for output, shape in enumerate(returned)}
+        stages.append(stage)
+    return StageGraph(tuple(stages), inputs, tuple(map(value, fields["outputs"])))
+
+
+def _shape(text: str) -> Shape:
+    found = re.fullmatch(r"(\w+)\[([\d,]*)\]", text)
+    if found is None:
+        raise HloError(f"{text!r} is not a shape such as f32[8,4]")
+    return Shape(found[1], [int(size) for size in found[2].split(",") if size])
