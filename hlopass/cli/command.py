@@ -1,0 +1,140 @@
+"""One run of `hlopass-opt`: read, run the passes, check, report, write."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from hlopass.cli.messages import Progress, plain_warnings, say, say_error, shown_notes
+from hlopass.cli.reporting import Reporting
+from hlopass.ir import HloError, Module, files, formats, parse_module, read_module, saved, xla
+from hlopass.ir.source import located
+from hlopass.passes import PassRun, load_plugin, run_passes
+from hlopass.passes.driver import set_devices
+from hlopass.passes.listing import list_passes
+from hlopass.passes.manager import parse_passes
+
+
+def execute(arguments: Namespace) -> int:
+    """Does what the options ask, and returns the exit code."""
+    try:
+        with plain_warnings(), shown_notes():
+            if not arguments.list_passes:
+                xla.warm_up()
+            for plugin in arguments.load_pass_plugin:
+                load_plugin(plugin)
+            for text in arguments.rule:
+                from hlopass.rules.custom import register_rule_option
+
+                register_rule_option(text)
+            if not arguments.list_passes:
+                return _Command(arguments).run()
+            files.write_atomically("-", list_passes())
+            return 0
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        say_error(error, arguments.traceback)
+        return 1
+
+
+class _Command:
+    """Making one finds the mistakes in the options, before any module is read."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        self.arguments = arguments
+        self.progress = Progress(arguments.print_ir_after_all)
+        self.passes = parse_passes(arguments.passes)
+        self.reporting = Reporting(arguments, self.passes)
+        self.path = "-" if arguments.file is None else arguments.file
+        self.output = "-" if arguments.output is None else arguments.output
+        if arguments.file is None and sys.stdin is not None and sys.stdin.isatty():
+            raise HloError("name a file to read, or - for stdin; --help lists the options")
+
+    def run(self) -> int:
+        succeeded = True
+        if self.arguments.split_input_file:
+            succeeded = self._run_parts()
+        else:
+            with self.progress.step("read"):
+                module = read_module(self.path)
+            with located(module):
+                self._write(self._reduce(module) if self.arguments.reduce else self._transform(module))
+        if self.arguments.timing:
+            self.progress.say_timing()
+        return 0 if succeeded else 1
+
+    def _write(self, module: Module) -> None:
+        if self.arguments.output is not None or not self.reporting.takes_stdout:
+            with self.progress.step("write"):
+                formats.write_module(module, self.output, self.arguments.format)
+
+    def _run_parts(self) -> bool:
+        """Every part is tried, so that one run shows all their errors."""
+        if (self.arguments.format or formats.format_for(self.output)) != "hlo":
+            raise HloError("--split-input-file writes several modules, which only HLO text can hold")
+        with files.naming(files.display_name(self.path)):
+            parts = saved.split_parts(saved.decode(files.read_bytes(self.path)))
+        outputs = []
+        for text, first_line in parts:
+            try:
+                with self.progress.step("read"):
+                    module = parse_module(text, files.display_name(self.path), first_line)
+                with located(module):
+                    outputs.append(formats.serialize(self._transform(module), "hlo"))
+            except HloError as error:
+                say_error(error, self.arguments.traceback)
+        if len(outputs) == len(parts):
+            formats.write_data(b"\n// -----\n\n".join(outputs), self.output)
+        return len(outputs) == len(parts)
+
+    def _apply_strategy(self, module: Module) -> None:
+        if self.arguments.strategy is not None:
+            from hlopass.backend import StrategyConfig
+
+            StrategyConfig.load(self.arguments.strategy).apply(module)
+
+    def _transform(self, module: Module) -> Module:
+        arguments = self.arguments
+        set_devices(module, arguments.num_partitions, arguments.mesh)
+        original = module.clone() if arguments.check else None
+        self._apply_strategy(module)
+        unpartitioned = module.clone() if self.reporting.is_wanted else None
+        watchers = [self.progress.after_pass] if arguments.timing or arguments.print_ir_after_all else []
+        if arguments.save_strategy is not None:
+            from hlopass.backend import StrategyRecorder
+
+            watchers.append(recorder := StrategyRecorder(module))
+
+        def after_each(run: PassRun, module: Module) -> None:
+            for watcher in watchers:
+                watcher(run, module)
+
+        run_passes(module, self.passes, arguments.verify_each, after_each)
+        if original is not None:
+            from hlopass.backend import check_equivalent
+
+            with self.progress.step("check"):
+                check_equivalent(original, module, arguments.seed)
+            say("check passed: the output computes the same values as the input")
+        if unpartitioned is not None:
+            with self.progress.step("report"):
+                self.reporting.report(module, unpartitioned)
+        if arguments.save_strategy is not None:
+            recorder.strategy(arguments.seed).save(arguments.save_strategy)
+        if arguments.stage_dir is not None:
+            from hlopass.pipeline import write_stages
+
+            write_stages(module, arguments.stage_dir)
+        return module
+
+    def _reduce(self, module: Module) -> Module:
+        from hlopass.backend.reducer import reduce_module
+
+        set_devices(module, self.arguments.num_partitions, self.arguments.mesh)
+        self._apply_strategy(module)
+        with self.progress.step("reduce"):
+            reduction = reduce_module(module, self.passes, self.arguments.seed)
+        before, after = (sum(map(len, each.computations)) for each in (module, reduction.module))
+        say(f"reduced from {before:,} to {after:,} instructions, which still fail with:\n{reduction.error}")
+        return reduction.module

@@ -1,0 +1,55 @@
+"""The options that explain a module or guard its cost."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from hlopass.cli.arguments import STDERR
+from hlopass.cli.messages import say
+from hlopass.ir import Module
+from hlopass.passes import Pass
+
+
+class Reporting:
+    """`--report`, `--compare-xla`, `--max-bytes` and `--forbid`."""
+
+    def __init__(self, arguments: Namespace, passes: Sequence[Pass]) -> None:
+        self._arguments, self._passes = arguments, passes
+        self._places: list[str] = arguments.report or [STDERR] * arguments.compare_xla
+        self._max_bytes: float | None = None
+        if arguments.max_bytes is not None:
+            from hlopass.sharding.units import parse_bytes
+
+            self._max_bytes = parse_bytes(arguments.max_bytes)
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any of the options was given."""
+        return bool(self._places or self._arguments.forbid or self._max_bytes is not None)
+
+    @property
+    def takes_stdout(self) -> bool:
+        """Whether a module on stdout would get in a report's way: in the same stream, or on a terminal."""
+        return "-" in self._places or (bool(self._places) and sys.stdout is not None and sys.stdout.isatty())
+
+    def report(self, module: Module, unpartitioned: Module) -> None:
+        """Writes the reports, and then raises if the module breaks a limit."""
+        from hlopass.pipeline import overview
+        from hlopass.report import build_report
+
+        models = [model for step in self._passes if (model := getattr(step, "cost_model", None))]
+        report = build_report(
+            module,
+            unpartitioned,
+            cost_model=models[-1] if models else None,
+            pipeline=overview(module) if self._places else None,
+            compare_xla=self._arguments.compare_xla,
+        )
+        for place in self._places:
+            if place == STDERR:
+                say(report.to_text().rstrip("\n"))
+            else:
+                report.write(place)
+        report.check(self._max_bytes, self._arguments.forbid)
