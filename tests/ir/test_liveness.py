@@ -1,0 +1,90 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from hlopass.ir import from_proto, from_text
+from hlopass.ir.liveness import buffers, live_at_peak, peak_bytes
+
+KB = 1024  # one f32[16,16]
+
+
+def array(*dims):
+    return jax.ShapeDtypeStruct(dims, jnp.float32)
+
+
+def unrolled(weights, x):
+    for weight in weights:
+        x = jnp.tanh(x @ weight)
+    return (x * x).mean()
+
+
+def scanned(weights, x):
+    return (jax.lax.scan(lambda x, weight: (jnp.tanh(x @ weight), None), x, weights)[0] ** 2).mean()
+
+
+def training(loss):
+    return lambda weights, x: jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x))
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "donated", "tolerance"),
+    [
+        (unrolled, ([array(64, 64)] * 4, array(2048, 64)), (), 0.1),
+        (training(unrolled), ([array(512, 512)] * 4, array(8, 512)), (), 0.1),
+        (training(unrolled), ([array(512, 512)] * 4, array(8, 512)), (0,), 0.1),
+        (training(scanned), (array(8, 64, 64), array(1024, 64)), (0,), 0.1),
+        (training(unrolled), ([array(64, 64)] * 6, array(2048, 64)), (), 0.5),  # XLA reorders the backward pass
+    ],
+    ids=["inference", "weights", "donated weights", "scan", "activations"],
+)
+def test_the_estimate_is_near_what_xla_allocates(function, arguments, donated, tolerance):
+    lowered = jax.jit(function, donate_argnums=donated).lower(*arguments)
+    module = from_proto(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto())
+    # The CPU's library fusions take scratch memory that the analysis does not count.
+    used = lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""}).memory_analysis()
+    expected = (
+        used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes - used.alias_size_in_bytes
+    )
+    assert peak_bytes(module) == pytest.approx(expected, rel=tolerance)
+
+
+CHAIN = """HloModule m{header}
+ENTRY main {{
+  x = f32[16,16] parameter(0)
+  a = f32[16,16] dot(x, x), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+  dead = f32[16,16] dot(a, a), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+  fused = f32[16,16] negate(a)
+  b = f32[16,16] tanh(fused)
+  ROOT c = f32[16,16] dot(b, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+}}"""
+
+
+def test_dead_and_fused_ops_take_no_memory():
+    module = from_text(CHAIN.format(header=""))
+    assert [buffer.instruction.name for buffer in buffers(module)] == ["x", "a", "b", "c"]
+    assert [buffer.instruction.name for buffer in live_at_peak(buffers(module))] == ["x", "b", "c"]
+
+
+@pytest.mark.parametrize("header", [", buffer_donor={ (0, {}) }", ", input_output_alias={ {}: (0, {}, may-alias) }"])
+def test_an_output_takes_a_donated_inputs_place(header):
+    assert peak_bytes(from_text(CHAIN.format(header=header))) == 2 * KB
+
+
+def test_the_callers_sizes_move_the_peak():
+    module = from_text(CHAIN.format(header=""))
+    assert peak_bytes(module, lambda instruction, leaf: 100 if instruction.name == "a" else 1) == 101
+
+
+def test_only_one_branch_is_live_at_a_time():
+    module = from_text("""HloModule m
+    branch {
+      p = f32[16,16] parameter(0)
+      t = f32[16,16] dot(p, p), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+      ROOT r = f32[16,16] dot(t, t), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+    }
+    ENTRY main {
+      i = s32[] parameter(0)
+      x = f32[16,16] parameter(1)
+      ROOT c = f32[16,16] conditional(i, x, x, x), branch_computations={branch, branch, branch}
+    }""")
+    assert peak_bytes(module) == 4 + 3 * KB

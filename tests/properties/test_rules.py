@@ -1,0 +1,108 @@
+"""Random ops on random meshes compute what they do on one device.
+
+    pytest tests/properties                                  # the quick profile
+    HLOPASS_EXAMPLES=300 HLOPASS_SEED=1 pytest tests/properties -k gather
+
+The long profile takes that many examples for each generator and test, and reports how many ran. A
+failure prints its module.
+"""
+
+import os
+
+import pytest
+from hypothesis import Phase, given, note, seed, settings
+from hypothesis import strategies as st
+
+from hlopass.backend import check_equivalent
+from hlopass.ir import Builder, to_text, verify
+from hlopass.ir.shape import bit_width
+from hlopass.passes.manager import run_passes
+from hlopass.rules.registry import rule_class, special_rules, tables
+from hlopass.sharding import set_mesh
+from tests.properties.forced import annotate, draw_placement, force, promised
+from tests.properties.sketch import Sketch, generators
+
+EXAMPLES = int(os.environ.get("HLOPASS_EXAMPLES", "3"))
+SEED = int(os.environ.get("HLOPASS_SEED", "0"))
+SHRINKS = os.environ.get("HLOPASS_SHRINK", "1") != "0"
+
+pytestmark = pytest.mark.filterwarnings("ignore:no output of .* was ever finite", "ignore:no rule for")
+
+
+@pytest.fixture
+def for_examples(record_property):
+    """Runs `check(sketch)` on the profile's examples."""
+
+    def run(check):
+        ran = 0
+
+        @seed(SEED)
+        @settings(
+            max_examples=EXAMPLES + 1,  # the first takes every choice's first option
+            database=None,
+            report_multiple_bugs=False,
+            phases=[Phase.generate, *[Phase.shrink] * SHRINKS],
+        )
+        @given(st.data())
+        def example(data):
+            nonlocal ran
+            check(Sketch(data.draw))
+            ran += 1
+
+        example()
+        record_property("examples", ran)
+
+    return run
+
+
+def test_every_rule_has_a_generator():
+    covered = {rule for generator in generators().values() for rule in generator.rules}
+    rules = [rule for table in tables() for rule in table.values()]
+    rules += [rule for cases in special_rules().values() for _, rule in cases]
+    built_in = {rule for rule in rules if "<locals>" not in rule.__qualname__}
+    assert not sorted(rule.__name__ for rule in built_in - covered)
+
+
+@pytest.mark.parametrize("name", [name for name, generator in generators().items() if generator.rules])
+def test_any_placement_is_right_and_sends_what_it_says(name, for_examples):
+    generator = generators()[name]
+
+    def check(sketch):
+        mesh = sketch.mesh()
+        module, op = generator.build(sketch)
+        assert rule_class(op) in generator.rules
+        rule = rule_class(op)(op)
+        placement = draw_placement(sketch, rule, mesh)
+        note(f"{to_text(module)}\n{mesh!r}\n{placement} of the factors {rule.operands} -> {rule.results}")
+        verify(module)
+        partitioned, (sent, collectives) = force(module, op, rule, placement, mesh, sketch.integer(0, 2))
+        verify(partitioned)
+        if all(bit_width(leaf.dtype) >= 8 for value in (op, *op.operands) for leaf in value.shape.leaves):
+            assert promised(rule, placement, mesh) == (pytest.approx(sent), collectives)
+        if generator.runs:
+            check_equivalent(generator.runnable(module, op), generator.runnable(partitioned, op), SEED)
+
+    for_examples(check)
+
+
+@pytest.mark.parametrize("name", generators())
+def test_any_shardings_give_the_unpartitioned_values(name, for_examples):
+    generator = generators()[name]
+
+    def check(sketch):
+        mesh = sketch.mesh()
+        module, op = generator.build(sketch)
+        entry = module.entry
+        if entry.root.opcode == "parameter":
+            entry.root = Builder(entry).unary("copy", entry.root)
+        for port in (*entry.parameters, entry.root):
+            if port.sharding is None:
+                annotate(port, mesh, lambda shape: sketch.sharding(mesh, shape))
+        set_mesh(module, mesh)
+        note(to_text(module))
+        partitioned = module.clone()
+        run_passes(partitioned, "spmd", verify_each=True)
+        if generator.runs:
+            check_equivalent(generator.runnable(module, op), generator.runnable(partitioned, op), SEED)
+
+    for_examples(check)

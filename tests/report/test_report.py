@@ -1,0 +1,78 @@
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import hlopass
+from benchmarks import models
+from hlopass.backend.stock import stock_partition
+from hlopass.cli import main
+from hlopass.report import build_report
+from tests.programs import after, array, lower
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "mlp_step.hlo")
+SPMD = [EXAMPLE, "--mesh=data=2,model=4", "--passes=spmd"]
+
+
+def product(x, w):
+    return jnp.tanh(x @ w)
+
+
+def contracted():
+    return lower(
+        product, array(8, 64, spec=P(None, "model")), array(64, 8, spec=P("model")), out=P(), on="data=2,model=4"
+    )
+
+
+def test_a_row_has_the_axes_the_bytes_the_source_line_and_the_cause():
+    [row] = build_report(
+        after(lower(product, array(8, 64, spec=P(None, "m")), array(64, 1, spec=P("m")), out=P(), on="m=4"))
+    ).collectives
+    assert (row.kind, row.axes, row.bytes, row.trips) == ("all-reduce", "m", 2 * 32 * 3 / 4, 1)
+    assert (Path(row.source.file).name, row.source.line) == ("test_report.py", product.__code__.co_firstlineno + 1)
+    assert "is partial over m (from parameter %x" in row.cause
+
+
+def test_repeated_layers_fold_into_one_row_and_the_largest_comes_first():
+    report = build_report(after(models.transformer(8)))
+    many = report.collectives
+    assert sum(row.count for row in many) == report.totals.collectives > 3 * len(many)
+    assert [row.total_bytes for row in many] == sorted((row.total_bytes for row in many), reverse=True)
+
+
+def test_replicated_work_is_flagged():
+    module = lower(product, array(64, 64, spec=P()), array(64, 64, spec=P()), out=P())
+    [flag] = build_report(after(module, "spmd-partitioning")).flags
+    assert (flag.kind, flag.message[:9]) == ("replicated-work", "8 devices")
+
+
+def test_a_module_that_xla_partitioned():
+    theirs = hlopass.parse_module(hlopass.to_text(stock_partition(contracted(), "gspmd")))
+    assert [(row.kind, row.group_size, row.bytes) for row in build_report(theirs).collectives] == [
+        ("all-reduce", 4, 384)
+    ]
+
+
+def test_json_with_xla_beside_ours(tmp_path):
+    assert main([*SPMD, "--compare-xla", f"--report={tmp_path / 'r.json'}", "-o", str(tmp_path / "g.dot")]) == 0
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["format"], report["version"]) == ("hlopass.report", 1)
+    assert 0 < report["totals"]["bytes"] <= report["xla"][0]["totals"]["bytes"]
+    assert (tmp_path / "g.dot").read_text().startswith("digraph")
+
+
+@pytest.mark.parametrize(
+    ("guard", "message"),
+    [
+        ("--max-bytes=1kB", "over the limit of 1,000"),
+        ("--max-bytes=1MB", None),
+        ("--forbid=all-reduce", "all-reduce is forbidden"),
+        ("--forbid=collective-permute", None),
+        ("--forbid=allgather", "did you mean 'all-gather'"),
+    ],
+)
+def test_guards(guard, message, capsys):
+    assert main([*SPMD, guard]) == (message is not None)
+    assert (message or "") in capsys.readouterr().err
