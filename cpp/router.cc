@@ -30,10 +30,14 @@ int Router::Add(Sharding sharding, Sizes sizes) {
 
 double Router::Seconds(double bytes, int from, int to) {
   if (from == to || bytes == 0) return 0;
-  std::vector<Price>& prices = prices_[static_cast<uint64_t>(from) << 32 | static_cast<uint32_t>(to)];
-  if (prices.empty()) prices = Prices(from, to, nullptr);
+  const std::vector<Price>*& prices = by_numbers_[static_cast<uint64_t>(from) << 32 | static_cast<uint32_t>(to)];
+  if (!prices) {
+    std::vector<Price>& shared = by_likeness_[Likeness(from, to)];
+    if (shared.empty()) shared = Prices(from, to, nullptr);
+    prices = &shared;
+  }
   double least = std::numeric_limits<double>::infinity();
-  for (const Price& price : prices) least = std::min(least, price.Seconds(bytes));
+  for (const Price& price : *prices) least = std::min(least, price.Seconds(bytes));
   return least;
 }
 
@@ -44,9 +48,29 @@ Steps Router::Plan(double bytes, int from, int to) const {
   return routes.at(std::min_element(prices.begin(), prices.end(), is_cheaper) - prices.begin());
 }
 
+// Equal for pairs with equal prices. A dimension that neither side cuts changes no price.
+std::string Router::Likeness(int from, int to) const {
+  constexpr char kEnd = 127;
+  const Sharding &source = shardings_.at(from), &target = shardings_.at(to);
+  if (source.dims.size() != target.dims.size()) throw std::invalid_argument("two shardings differ in rank");
+  const Sizes& sizes = sizes_[sizes_[from].empty() ? to : from];
+  std::string key{sizes.empty(), source.combiner == target.combiner};
+  auto add = [&](const AxisList& axes) {
+    for (char axis : axes) key.push_back(axis);
+    key.push_back(kEnd);
+  };
+  add(source.partial), add(target.partial);
+  for (size_t dim = 0; dim < source.dims.size(); ++dim) {
+    if (source.dims[dim].empty() && target.dims[dim].empty()) continue;
+    add(source.dims[dim]), add(target.dims[dim]);
+    if (!sizes.empty()) key.append(reinterpret_cast<const char*>(&sizes[dim]), sizeof(sizes[dim]));
+  }
+  return key;
+}
+
 std::vector<Router::Price> Router::Prices(int from, int to, std::vector<Steps>* routes) const {
   const Sharding &source = shardings_.at(from), &target = shardings_.at(to);
-  if (source.dims.size() != target.dims.size()) throw std::invalid_argument("two shardings of one array differ in rank");
+  if (source.dims.size() != target.dims.size()) throw std::invalid_argument("two shardings differ in rank");
   Sizes sizes = sizes_[sizes_[from].empty() ? to : from];
   for (size_t dim = sizes.size(); dim < source.dims.size(); ++dim) {
     sizes.push_back(std::lcm(Count(source.dims[dim]), Count(target.dims[dim])));

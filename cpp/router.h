@@ -8,7 +8,6 @@
 
 namespace hlopass {
 
-
 // No tile on a route is larger than both the first and the last.
 class Router {
  public:
@@ -32,6 +31,7 @@ class Router {
     double Seconds(double bytes) const { return latency + per_byte * bytes; }
   };
 
+  std::string Likeness(int from, int to) const;
   std::vector<Price> Prices(int from, int to, std::vector<Steps>* routes) const;
   bool Charge(const Sizes& sizes, const Layout& before, const Step& step, Price& price) const;
   int64_t Count(const AxisList& axes) const;
@@ -44,7 +44,8 @@ class Router {
   std::vector<Sharding> shardings_;
   std::vector<Sizes> sizes_;
   Doubles shares_;
-  std::unordered_map<uint64_t, std::vector<Price>> prices_;
+  std::unordered_map<std::string, std::vector<Price>> by_likeness_;
+  std::unordered_map<uint64_t, const std::vector<Price>*> by_numbers_;
 };
 
 }  // namespace hlopass

@@ -6,7 +6,7 @@
 namespace hlopass {
 namespace {
 
-bool Has(const AxisList& axes, char axis) { return axes.find(axis) != AxisList::npos; }
+bool Has(const AxisList& axes, char axis) { return std::find(axes.begin(), axes.end(), axis) != axes.end(); }
 
 // Those of `axes` that are in `set`, or those that are not.
 AxisList Filter(const AxisList& axes, const AxisList& set, bool is_in) {
@@ -102,12 +102,19 @@ class Route {
 
   // The most axes that can all leave the ends of some dimensions for their places at the ends of others.
   bool AllToAll() {
+    if (dims == goal_) return false;
     AxisList moved = Joined(dims);
     for (size_t count = 0; count != moved.size();) {
       count = moved.size();
       AxisList leaving, arriving;
-      for (const AxisList& axes : dims) leaving += axes.substr(axes.find_last_not_of(moved) + 1);
-      for (int dim = 0; dim < rank(); ++dim) arriving += Missing(dim).substr(0, Missing(dim).find_first_not_of(leaving));
+      for (const AxisList& axes : dims) {
+        for (size_t at = axes.size(); at > 0 && Has(moved, axes[at - 1]); --at) leaving.push_back(axes[at - 1]);
+      }
+      for (int dim = 0; dim < rank(); ++dim) {
+        const AxisList& want = goal_[dim];
+        size_t at = Shared(dim) == dims[dim].size() ? dims[dim].size() : want.size();
+        for (; at < want.size() && Has(leaving, want[at]); ++at) arriving.push_back(want[at]);
+      }
       moved = arriving;
     }
     if (moved.empty()) return false;
