@@ -13,69 +13,71 @@ _HOMES = {
     "Builder": "ir",
     "Computation": "ir",
     "CostModel": "sharding",
-    "DynamicLossScale": "frontend",
-    "Executable": "backend",
+    "DynamicLossScale": "frontend.loss_scaling",
+    "Executable": "backend.executable",
     "HloError": "ir",
     "HloWarning": "ir",
     "Instruction": "ir",
     "Mesh": "sharding",
     "Module": "ir",
-    "NotEquivalentError": "backend",
+    "NotEquivalentError": "backend.equivalence",
     "Pass": "passes",
     "PatternPass": "passes",
     "Schedule": "pipeline",
     "Shape": "ir",
-    "StrategyConfig": "backend",
-    "accumulate": "frontend",
-    "broadcast_params": "frontend",
-    "check_equivalent": "backend",
-    "check_finite_and_unscale": "frontend",
-    "compile_with_given_strategy": "backend",
-    "compile_with_search": "backend",
-    "compile_without_auto_sharding": "backend",
-    "from_shards": "frontend",
-    "jit": "frontend",
-    "mark_pipeline": "frontend",
+    "StrategyConfig": "backend.strategy",
+    "accumulate": "frontend.marks",
+    "broadcast_params": "frontend.broadcast",
+    "check_equivalent": "backend.equivalence",
+    "check_finite_and_unscale": "frontend.loss_scaling",
+    "compile_with_given_strategy": "backend.compiling",
+    "compile_with_search": "backend.searching",
+    "compile_without_auto_sharding": "backend.compiling",
+    "from_shards": "frontend.shards",
+    "jit": "frontend.jitted",
+    "mark_pipeline": "frontend.marks",
     "parse_module": "ir",
-    "passes_in_jit": "frontend",
+    "passes_in_jit": "frontend.hook",
     "pattern": "passes",
-    "pipeline_jit": "frontend",
-    "pipeline_stage": "frontend",
-    "prefetch": "frontend",
+    "pipeline_jit": "frontend.pipelined",
+    "pipeline_stage": "frontend.marks",
+    "prefetch": "frontend.loader",
     "read_module": "ir",
     "register_pass": "passes",
     "register_rule": "rules",
     "run": "passes",
     "run_passes": "passes",
-    "to_shards": "frontend",
+    "to_shards": "frontend.shards",
     "to_text": "ir",
-    "update_loss_scaling": "frontend",
+    "update_loss_scaling": "frontend.loss_scaling",
     "write_module": "ir",
 }
+
+_PACKAGES = ("ir", "passes", "pipeline", "report", "rules", "sharding", "testing")
 
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from hlopass.backend import Executable as Executable
-    from hlopass.backend import NotEquivalentError as NotEquivalentError
-    from hlopass.backend import StrategyConfig as StrategyConfig
-    from hlopass.backend import check_equivalent as check_equivalent
-    from hlopass.backend import compile_with_given_strategy as compile_with_given_strategy
-    from hlopass.backend import compile_with_search as compile_with_search
-    from hlopass.backend import compile_without_auto_sharding as compile_without_auto_sharding
-    from hlopass.frontend import DynamicLossScale as DynamicLossScale
-    from hlopass.frontend import accumulate as accumulate
-    from hlopass.frontend import broadcast_params as broadcast_params
-    from hlopass.frontend import check_finite_and_unscale as check_finite_and_unscale
-    from hlopass.frontend import from_shards as from_shards
-    from hlopass.frontend import jit as jit
-    from hlopass.frontend import mark_pipeline as mark_pipeline
-    from hlopass.frontend import passes_in_jit as passes_in_jit
-    from hlopass.frontend import pipeline_jit as pipeline_jit
-    from hlopass.frontend import pipeline_stage as pipeline_stage
-    from hlopass.frontend import prefetch as prefetch
-    from hlopass.frontend import to_shards as to_shards
-    from hlopass.frontend import update_loss_scaling as update_loss_scaling
+    from hlopass.backend.compiling import compile_with_given_strategy as compile_with_given_strategy
+    from hlopass.backend.compiling import compile_without_auto_sharding as compile_without_auto_sharding
+    from hlopass.backend.equivalence import NotEquivalentError as NotEquivalentError
+    from hlopass.backend.equivalence import check_equivalent as check_equivalent
+    from hlopass.backend.executable import Executable as Executable
+    from hlopass.backend.searching import compile_with_search as compile_with_search
+    from hlopass.backend.strategy import StrategyConfig as StrategyConfig
+    from hlopass.frontend.broadcast import broadcast_params as broadcast_params
+    from hlopass.frontend.hook import passes_in_jit as passes_in_jit
+    from hlopass.frontend.jitted import jit as jit
+    from hlopass.frontend.loader import prefetch as prefetch
+    from hlopass.frontend.loss_scaling import DynamicLossScale as DynamicLossScale
+    from hlopass.frontend.loss_scaling import check_finite_and_unscale as check_finite_and_unscale
+    from hlopass.frontend.loss_scaling import update_loss_scaling as update_loss_scaling
+    from hlopass.frontend.marks import accumulate as accumulate
+    from hlopass.frontend.marks import mark_pipeline as mark_pipeline
+    from hlopass.frontend.marks import pipeline_stage as pipeline_stage
+    from hlopass.frontend.pipelined import pipeline_jit as pipeline_jit
+    from hlopass.frontend.shards import from_shards as from_shards
+    from hlopass.frontend.shards import to_shards as to_shards
     from hlopass.ir import Builder as Builder
     from hlopass.ir import Computation as Computation
     from hlopass.ir import HloError as HloError
@@ -100,7 +102,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in _HOMES.values():
+        if name in _PACKAGES:
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,7 +16,11 @@ from hlopass.rules.coverage import ops_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PUBLIC = ["hlopass", "hlopass.ir", "hlopass.pipeline", "hlopass.report", "hlopass.rules", "hlopass.testing"]
+PUBLIC = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("hlopass/**/*.py"))
+    if "__all__" in path.read_text()
+]
 
 # A block that starts with a file name in a comment is written to that file. Blocks of `sh` are only shown.
 BLOCK = re.compile(r"^```(python|console|hlo|json)\n(?:(?:#|//) (\w+\.\w+)\n)?(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -51,6 +55,7 @@ def test_a_generated_page_is_current(name, generate, request, monkeypatch):
 @pytest.mark.parametrize("package", PUBLIC)
 def test_every_public_name_is_described(package):
     module, text = importlib.import_module(package), (ROOT / "docs" / "api.md").read_text()
+    assert f"## `{package}`" in text
     assert not [name for name in module.__all__ if not (getattr(module, name) and re.search(rf"`{name}\b", text))]
 
 

@@ -15,7 +15,7 @@ from hlopass.backend.strategy import StrategyConfig, StrategyRecorder
 from hlopass.ir import HloError, Module
 from hlopass.ir.collectives import device_counts
 from hlopass.ir.source import located
-from hlopass.ir.verifier import verify_device_count
+from hlopass.ir.verifier.structure import verify_device_count
 from hlopass.passes import run_passes
 from hlopass.passes.manager import Passes
 from hlopass.sharding import Mesh, mesh_of, set_mesh

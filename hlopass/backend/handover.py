@@ -12,15 +12,13 @@ from collections import defaultdict, deque
 from hlopass.ir import Alias, Builder, Computation, HloError, Instruction, Message, Module, Shape
 from hlopass.ir.collectives import list_groups
 from hlopass.ir.literals import is_elided
-from hlopass.ir.names import MARKER_TARGETS
+from hlopass.ir.names import ANNOTATION_TARGETS, GROUP_TARGET, MARKER_TARGETS, SHARDY_PREFIX
 from hlopass.ir.shape import TOKEN
 from hlopass.sharding.tiling import leaf_messages
 
-SHARDY_IDENTITIES = ("xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier")
-SHARDY_GROUP = "xla.sdy.ShardingGroup"
-IDENTITIES = ("Sharding", "ShardBarrierFrom", "ShardBarrierTo", *MARKER_TARGETS, *SHARDY_IDENTITIES)
+IDENTITIES = ANNOTATION_TARGETS + MARKER_TARGETS
 
-_ANNOTATION_PREFIXES = ("hlopass.", "xla.sdy.", "inlineable")
+_ANNOTATION_PREFIXES = ("hlopass.", SHARDY_PREFIX, "inlineable")
 
 
 def for_xla(module: Module) -> Module:
@@ -32,7 +30,7 @@ def for_xla(module: Module) -> Module:
         list_groups(instruction)
         drop_annotations(instruction, _ANNOTATION_PREFIXES)
         instruction.sharding = None
-        if instruction.target in (*IDENTITIES, SHARDY_GROUP):
+        if instruction.target in (*IDENTITIES, GROUP_TARGET):
             erase(instruction)
     unsharded = module.attrs.replace(host_program_shape=None, spmd_output_sharding=None, spmd_parameters_shardings=None)
     return Module(module.name, _flat_entry(module.entry), aliases=aliases, attrs=unsharded)
@@ -46,7 +44,7 @@ def leaf_shardings(instruction: Instruction) -> list[Message | None]:
 def erase(annotation: Instruction) -> None:
     """Removes a custom call that computes nothing."""
     assert annotation.parent is not None
-    operands = () if annotation.target == SHARDY_GROUP else annotation.operands
+    operands = () if annotation.target == GROUP_TARGET else annotation.operands
     is_wrapped = len(operands) != 1 or operands[0].shape.plain is not annotation.shape.plain
     value = Builder(annotation.parent).tuple(operands) if is_wrapped else operands[0]
     if value.shape.plain is not annotation.shape.plain:

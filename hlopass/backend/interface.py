@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from hlopass.backend.handover import leaf_shardings
 from hlopass.backend.specs import Spec, from_spec, to_spec
 from hlopass.ir import Computation, HloError, Instruction, Message, Module
-from hlopass.ir.names import INFERRED
+from hlopass.ir.module import flag_of
+from hlopass.ir.names import INFERRED, SHARDY_SHARDING
 from hlopass.passes.options import suggestion
-from hlopass.sharding import Mesh, shardy
+from hlopass.sharding import Mesh
 from hlopass.sharding.annotations import Annotations, Constraint, is_annotated
 from hlopass.sharding.tiling import REPLICATED, join_messages
 
@@ -56,7 +57,7 @@ def _set(
     for op in ops:
         numbers = range(len(free), len(free) + len(op.shape.leaves))
         own = annotations.constraints(op, mesh) if is_annotated(op) else [None] * len(numbers)
-        own = [None if flags and flags[min(n, len(flags) - 1)] else c for n, c in zip(numbers, own, strict=True)]
+        own = [None if flag_of(flags, n) else c for n, c in zip(numbers, own, strict=True)]
         free += [number not in listed and fixed is None for number, fixed in zip(numbers, own, strict=True)]
         if not any(number in listed for number in numbers):
             continue
@@ -67,7 +68,7 @@ def _set(
             except HloError as error:
                 raise HloError(f"the strategy's sharding of {side} {number} is wrong: {error.cause}", op) from None
         op.sharding = join_messages(messages, op.shape)
-        op.set_frontend(shardy.SHARDING, None)
+        op.set_frontend(SHARDY_SHARDING, None)
         op.set_frontend(INFERRED, None)
         for number, fixed, new in zip(numbers, own, annotations.constraints(op, mesh), strict=True):
             if fixed and new and not _meets(new, fixed):

@@ -15,12 +15,11 @@ from hlopass.backend.interface import restore_interface
 from hlopass.ir import HloError, Instruction, Message, Module, from_proto, to_proto
 from hlopass.ir.collectives import list_groups
 from hlopass.ir.literals import is_elided
-from hlopass.ir.names import MARKER_TARGETS
+from hlopass.ir.names import ANNOTATION_TARGETS, GROUP_TARGET, MARKER_TARGETS, SHARDY_MESHES, SHARDY_PREFIX
 from hlopass.ir.xla import proto_class
 from hlopass.sharding.forms import is_per_device, partition_count
 
 _TIMED_PASSES = ("sharding-propagation", "shardy-xla", "spmd-partitioning")
-_SHARDY_MESHES = "xla.sdy.meshes"
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def partition_with_xla(module: Module, partitioner: str) -> XlaPartitioning:
 
 def native_partitioner(module: Module) -> str:
     """The partitioner that a module was lowered for."""
-    return "shardy" if _SHARDY_MESHES in module.frontend or _named_sharding(module) else "gspmd"
+    return "shardy" if SHARDY_MESHES in module.frontend or _named_sharding(module) else "gspmd"
 
 
 def stock_partition(module: Module, partitioner: str) -> Module:
@@ -102,15 +101,15 @@ def _keep_gspmd_annotations(module: Module) -> None:
     for instruction in module.instructions():
         if instruction.target == "xla.sdy.GlobalToLocalShape":
             raise HloError("GSPMD cannot read a manual region that was lowered for Shardy", instruction)
-        handover.drop_annotations(instruction, ("xla.sdy.",))
-        if instruction.target in (*handover.SHARDY_IDENTITIES, handover.SHARDY_GROUP):
+        handover.drop_annotations(instruction, (SHARDY_PREFIX,))
+        if instruction.target in (*ANNOTATION_TARGETS, GROUP_TARGET) and instruction.target.startswith(SHARDY_PREFIX):
             handover.erase(instruction)
 
 
 def _keep_shardy_annotations(module: Module) -> None:
     """XLA quietly runs GSPMD in Shardy's place if the result has a `sharding=` in GSPMD's form."""
     root, named = module.entry.root, _named_sharding(module)
-    if _SHARDY_MESHES in module.frontend:
+    if SHARDY_MESHES in module.frontend:
         for computation in module.computations:
             if computation.root.target == "Sharding":  # its `sharding=` would become the computation's own
                 computation.root = computation.add("copy", computation.root.shape, (computation.root,))

@@ -90,7 +90,7 @@ class _Command:
 
     def _apply_strategy(self, module: Module) -> None:
         if self.arguments.strategy is not None:
-            from hlopass.backend import StrategyConfig
+            from hlopass.backend.strategy import StrategyConfig
 
             StrategyConfig.load(self.arguments.strategy).apply(module)
 
@@ -102,7 +102,7 @@ class _Command:
         unpartitioned = module.clone() if self.reporting.is_wanted else None
         watchers = [self.progress.after_pass] if arguments.timing or arguments.print_ir_after_all else []
         if arguments.save_strategy is not None:
-            from hlopass.backend import StrategyRecorder
+            from hlopass.backend.strategy import StrategyRecorder
 
             watchers.append(recorder := StrategyRecorder(module))
 
@@ -112,7 +112,7 @@ class _Command:
 
         run_passes(module, self.passes, arguments.verify_each, after_each)
         if original is not None:
-            from hlopass.backend import check_equivalent
+            from hlopass.backend.equivalence import check_equivalent
 
             with self.progress.step("check"):
                 check_equivalent(original, module, arguments.seed)

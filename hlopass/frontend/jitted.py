@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from hlopass.backend import Executable, StrategyConfig, xla
-from hlopass.backend.executable import call_with_shortcut
+from hlopass.backend import xla
+from hlopass.backend.executable import Executable, call_with_shortcut
+from hlopass.backend.strategy import StrategyConfig
 from hlopass.frontend.tracing import Call, Settings, compile_call, search_options
 from hlopass.ir import HloError, Module
 from hlopass.passes.manager import Passes

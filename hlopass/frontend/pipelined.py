@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hlopass.backend import Executable
-from hlopass.backend.executable import is_key, physical
+from hlopass.backend.executable import Executable, is_key, physical
 from hlopass.backend.programs import read_program
 from hlopass.backend.searching import auto_sharding
 from hlopass.backend.shardings import from_jax_mesh, named_sharding

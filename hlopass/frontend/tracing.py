@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hlopass.backend import Executable, StrategyConfig, xla
+from hlopass.backend import xla
 from hlopass.backend.compiling import compile_program
-from hlopass.backend.executable import is_key
+from hlopass.backend.executable import Executable, is_key
 from hlopass.backend.programs import read_program
 from hlopass.backend.searching import auto_sharding
 from hlopass.backend.shardings import from_jax_mesh, to_jax_mesh
+from hlopass.backend.strategy import StrategyConfig
 from hlopass.frontend.layout import check_fit, leaf_shardings, named_shardings
 from hlopass.frontend.state import tie_state
 from hlopass.ir import HloError

@@ -11,7 +11,7 @@ from hlopass.ir.protos import from_proto, to_proto
 from hlopass.ir.shape import Shape
 from hlopass.ir.source import locate
 from hlopass.ir.text import from_text, to_text
-from hlopass.ir.verifier import verify
+from hlopass.ir.verifier.structure import verify
 
 __all__ = [
     "Alias",

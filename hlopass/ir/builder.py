@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from hlopass.ir.graph import Computation, Instruction
 from hlopass.ir.literals import Scalar, literal, scalar_literal
@@ -124,7 +123,7 @@ class Builder:
         shape = operand.shape.with_dims(map(len, ranges))
         if shape.dims == operand.shape.dims:
             return operand
-        return self.op("slice", shape, (operand,), _slice_attributes(*ranges))
+        return self.op("slice", shape, (operand,), _slice_attributes(*[(r.start, r.stop, r.step) for r in ranges]))
 
     def slice_dim(self, operand: Instruction, dim: int, start: int, stop: int, step: int = 1) -> Instruction:
         """A slice of one dimension."""
@@ -234,19 +233,12 @@ def binary_computation(opcode: str, dtype: str) -> Computation:
     return build_computation(f"{opcode}_{dtype}", [Shape(dtype)] * 2, lambda b, x, y: b.binary(opcode, x, y))
 
 
-def _slice_attributes(*ranges: range) -> Message:
-    return _listed("slice", *[(r.start, max(r.start, r.stop), r.step) for r in ranges])
-
-
-def _pad_attributes(*padding: tuple[int, int, int]) -> Message:
-    return _listed("pad", *padding)
+@functools.lru_cache(maxsize=4096)
+def _slice_attributes(*rows: tuple[int, int, int]) -> Message:
+    return attributes(slice_dimensions=[{"start": a, "limit": max(a, b), "stride": step} for a, b, step in rows])
 
 
 @functools.lru_cache(maxsize=4096)
-def _listed(opcode: str, *triples: tuple[int, int, int]) -> Message:
-    def rows(*keys: str) -> list[dict[str, Any]]:
-        return [dict(zip(keys, triple, strict=True)) for triple in triples]
-
-    if opcode == "slice":
-        return attributes(slice_dimensions=rows("start", "limit", "stride"))
-    return attributes(padding_config={"dimensions": rows("edge_padding_low", "edge_padding_high", "interior_padding")})
+def _pad_attributes(*rows: tuple[int, int, int]) -> Message:
+    dims = [{"edge_padding_low": low, "edge_padding_high": high, "interior_padding": gap} for low, high, gap in rows]
+    return attributes(padding_config={"dimensions": dims})

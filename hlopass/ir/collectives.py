@@ -98,7 +98,8 @@ def iota_order(dims: Sequence[int], permutation: Sequence[int]) -> list[int]:
     order = [0]
     for dim in permutation or range(len(dims)):
         stride = math.prod(dims[dim + 1 :])
-        order = [start + step * stride for start in order for step in range(dims[dim])]
+        steps = range(0, dims[dim] * stride, stride)
+        order = [start + step for start in order for step in steps]
     return order
 
 

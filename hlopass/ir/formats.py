@@ -18,7 +18,7 @@ from hlopass.ir.proto_files import from_binary_proto, from_text_proto, is_text_p
 from hlopass.ir.protos import to_proto
 from hlopass.ir.source import Source, remember
 from hlopass.ir.text import from_text, holds_hlo, to_text
-from hlopass.ir.verifier import verify
+from hlopass.ir.verifier.structure import verify
 
 Format = Literal["hlo", "proto", "textproto", "stablehlo", "stablehlo-bytecode", "dot"]
 BINARY_FORMATS = ("proto", "stablehlo-bytecode")

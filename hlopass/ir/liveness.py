@@ -15,12 +15,12 @@ from itertools import accumulate
 from hlopass.ir.elementwise import ELEMENTWISE
 from hlopass.ir.graph import Computation, Instruction
 from hlopass.ir.module import Module
-from hlopass.ir.names import MARKER_TARGETS
+from hlopass.ir.names import CONSTRAINT_TARGETS, MARKER_TARGETS
 
 SizeOf = Callable[[Instruction, int], float]
 
 _VIEWS = frozenset(("bitcast", "domain", "opt-barrier", "reshape", "tuple"))
-_VIEW_TARGETS = frozenset(("Sharding", *MARKER_TARGETS, "xla.sdy.FuncResultSharding"))
+_VIEW_TARGETS = frozenset(CONSTRAINT_TARGETS + MARKER_TARGETS)
 _RECOMPUTED = frozenset(("broadcast", "iota"))
 _FUSIBLE = ELEMENTWISE | _RECOMPUTED | {"concatenate", "dynamic-slice", "pad", "reverse", "slice", "transpose"}
 _ABSORBING = _FUSIBLE | {"dynamic-update-slice", "reduce"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hlopass.ir.errors import HloError
@@ -91,6 +91,11 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<Module {self.name}>"
+
+
+def flag_of(flags: Sequence[bool], number: int) -> bool:
+    """One array's entry in `free_parameters` or `free_outputs`."""
+    return bool(flags) and flags[min(number, len(flags) - 1)]
 
 
 def _callees(computation: Computation) -> Iterator[Computation]:

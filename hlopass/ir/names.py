@@ -2,8 +2,24 @@
 
 MARKER_TARGETS = ("pipeline_marker", "xla_pipeline_marker")
 
+RESULT_TARGET = "xla.sdy.FuncResultSharding"
+GROUP_TARGET = "xla.sdy.ShardingGroup"  # it has no result
+CONSTRAINT_TARGETS = ("Sharding", RESULT_TARGET)
+ANNOTATION_TARGETS = (*CONSTRAINT_TARGETS, "xla.sdy.PropagationBarrier", "ShardBarrierFrom", "ShardBarrierTo")
+"""These return their operands, and only say something about shardings."""
+
+MANUAL_ENTRIES = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
+MANUAL_EXITS = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
+MANUAL_BOUNDARIES = MANUAL_ENTRIES + MANUAL_EXITS
+
 INFERRED = "hlopass.inferred"  # its `sharding=` is hlopass's choice, and so no constraint
 MANUAL = "hlopass.manual"  # the user wrote it for one device
+MESH = "hlopass.mesh"
+PARTITIONED = "hlopass.partitioned"
 PLACEMENT = "hlopass.placement"
 STAGE = "hlopass.stage"  # on the call of a stage: its name
+
+SHARDY_PREFIX = "xla.sdy."
+SHARDY_MANUAL_AXES = "xla.sdy.manual_axes"
+SHARDY_MESHES = "xla.sdy.meshes"
 SHARDY_SHARDING = "xla.sdy.sharding"

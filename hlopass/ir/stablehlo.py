@@ -12,9 +12,7 @@ from hlopass.ir.literals import is_elided
 from hlopass.ir.module import Module
 from hlopass.ir.protos import from_proto, to_proto
 from hlopass.ir.shape import Shape
-from hlopass.ir.verifier import verify
-
-__all__ = ["from_stablehlo", "to_stablehlo", "to_stablehlo_bytecode"]
+from hlopass.ir.verifier.structure import verify
 
 BYTECODE_MAGIC = b"ML\xefR"
 _OPENING = re.compile(

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeVar
 
 from hlopass.ir import HloError, Module, formats
+from hlopass.ir.names import PARTITIONED
 from hlopass.ir.source import located
-from hlopass.ir.verifier import verify_device_count
+from hlopass.ir.verifier.structure import verify_device_count
 from hlopass.passes.manager import Passes, run_passes
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def set_devices(module: Module, num_partitions: int | None = None, mesh: Mesh | 
     count = grid.size if grid is not None else num_partitions
     assert count is not None
     wanted = f"--num-partitions is {count}" if grid is None else f"the mesh {grid} has {count}"
-    if record.PARTITIONED in module.frontend and count != module.num_partitions:
+    if PARTITIONED in module.frontend and count != module.num_partitions:
         raise HloError(f"the module is already partitioned for {module.num_partitions} devices, but {wanted}")
     verify_device_count(module, count, wanted)
     module.num_partitions = count

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlopass.ir import Builder, HloError, Instruction, Module
-from hlopass.ir.names import INFERRED, PLACEMENT
+from hlopass.ir.names import INFERRED, MESH, PLACEMENT, SHARDY_MANUAL_AXES, SHARDY_PREFIX, SHARDY_SHARDING
 from hlopass.passes.planning.annotate import write_interface, write_shardings
 from hlopass.passes.planning.building import build_graph
 from hlopass.passes.planning.planner import Plan
 from hlopass.passes.planning.settings import PlanningPass, is_partitioned
 from hlopass.passes.prepare_spmd import PrepareSpmd
-from hlopass.sharding import shardy
 
-_PRIVATE = ("xla.sdy.", PLACEMENT, INFERRED, "hlopass.mesh")
+_PRIVATE = (SHARDY_PREFIX, PLACEMENT, INFERRED, MESH)
 
 
 @dataclass(frozen=True)
@@ -34,16 +33,16 @@ class ExportShardings(PlanningPass):
         plan.choose(search=True)
         for scope in plan.graph.scopes:
             for op, values in scope.leaves.items():
-                if shardy.MANUAL_AXES in op.frontend:
+                if SHARDY_MANUAL_AXES in op.frontend:
                     raise HloError("GSPMD cannot read a manual region that was lowered for Shardy", op)
                 if not any([value.node.manual for value in values]):
                     op.sharding = None
-                    op.set_frontend(shardy.SHARDING, None)
+                    op.set_frontend(SHARDY_SHARDING, None)
         write_shardings(plan, plan.sharding)
         write_interface(plan)
         for op in module.instructions():
             op.frontend = {key: value for key, value in op.frontend.items() if not key.startswith(_PRIVATE)}
-            if op.target.startswith("xla.sdy.") or (op.target == "Sharding" and op.sharding is None):
+            if op.target.startswith(SHARDY_PREFIX) or (op.target == "Sharding" and op.sharding is None):
                 _erase(op)
             elif op.target == "Sharding":
                 op.attrs = op.attrs.replace(backend_config=None)  # it may list open dimensions

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from hlopass import ir
 from hlopass.ir import HloError, Instruction, Module
+from hlopass.ir.names import PARTITIONED
 from hlopass.passes.base import Pass, PassSequence
 from hlopass.passes.pipeline_string import parse_pipeline
 
@@ -92,7 +93,7 @@ def _leaves(steps: list[Pass], module: Module, outer: tuple[str, ...]) -> Iterat
 def _verify(module: Module) -> None:
     try:
         ir.verify(module)
-        if "hlopass.partitioned" in module.frontend:
+        if PARTITIONED in module.frontend:
             parse_pipeline("verify-spmd")[0].run(module)
     except HloError as error:
         error.cause = f"the pass left an invalid module: {error.cause}"

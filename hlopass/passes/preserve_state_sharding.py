@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlopass.ir import Module
-from hlopass.ir.names import INFERRED
+from hlopass.ir.module import flag_of
+from hlopass.ir.names import INFERRED, SHARDY_SHARDING
 from hlopass.passes.base import Pass
 from hlopass.passes.planning.building import build_graph
 from hlopass.passes.planning.settings import is_partitioned
-from hlopass.sharding import Sharding, shardy
+from hlopass.sharding import Sharding
 from hlopass.sharding.annotations import is_annotated
 from hlopass.sharding.tiling import join_messages, leaf_messages, tiling_message, to_message
 
@@ -28,11 +29,10 @@ class PreserveStateSharding(Pass):
 
     def run(self, module: Module) -> bool:
         root = module.entry.root
-        if is_partitioned(module) or not (module.aliases or module.donors) or shardy.SHARDING in root.frontend:
+        if is_partitioned(module) or not (module.aliases or module.donors) or SHARDY_SHARDING in root.frontend:
             return False
         graph = build_graph(module)
         stated = leaf_messages(root.sharding if is_annotated(root) else None, root.shape)
-        flags = module.free_outputs or (False,)
         messages, is_free = [], []
         for number, (use, shape) in enumerate(zip(graph.entry.results, root.shape.leaves, strict=True)):
             constraint = use.junction.constraint if use.junction else None
@@ -43,7 +43,9 @@ class PreserveStateSharding(Pass):
                 is_free.append(False)
             else:
                 messages.append(stated[number] or to_message(Sharding.replicated(shape.rank), graph.mesh))
-                is_free.append(flags[min(number, len(flags) - 1)] or (stated[number] is None and number in graph.state))
+                is_free.append(
+                    flag_of(module.free_outputs, number) or (stated[number] is None and number in graph.state)
+                )
         before = (root.sharding, module.free_outputs)
         root.sharding, module.free_outputs = join_messages(messages, root.shape), tuple(is_free) * any(is_free)
         root.set_frontend(INFERRED, None)

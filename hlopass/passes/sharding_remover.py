@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlopass.ir import HloError, Instruction, Module
-from hlopass.ir.names import INFERRED, PLACEMENT, SHARDY_SHARDING
+from hlopass.ir.names import (
+    ANNOTATION_TARGETS,
+    GROUP_TARGET,
+    INFERRED,
+    MANUAL_BOUNDARIES,
+    PARTITIONED,
+    PLACEMENT,
+    SHARDY_SHARDING,
+)
 from hlopass.passes.base import Pass
 from hlopass.passes.substitution import Substitution
 
-_CONSTRAINTS = frozenset(
-    ("Sharding", "xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier", "ShardBarrierFrom", "ShardBarrierTo")
-)
-_MANUAL_BOUNDARIES = frozenset(
-    ("SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape")
-)
 _ANNOTATIONS = (SHARDY_SHARDING, PLACEMENT, INFERRED)
 _TUPLE_ANNOTATIONS = ("xla.sdy.tuple_args_shardings", "xla.sdy.tuple_results_shardings")
 
@@ -30,11 +32,11 @@ class ShardingRemover(Pass):
     name: ClassVar[str] = "sharding-remover"
 
     def run(self, module: Module) -> bool:
-        if "hlopass.partitioned" in module.frontend:
+        if PARTITIONED in module.frontend:
             raise HloError("the module is partitioned: without its shardings it would compute something else")
         ops = list(module.instructions())
         for op in ops:
-            if op.target in _MANUAL_BOUNDARIES:
+            if op.target in MANUAL_BOUNDARIES:
                 raise HloError("it bounds a manual region, which has no meaning without its shardings", op)
         changed = False
         for key in _TUPLE_ANNOTATIONS:
@@ -48,10 +50,10 @@ class ShardingRemover(Pass):
 
 def _strip(op: Instruction, substitution: Substitution) -> bool:
     assert op.parent is not None
-    if op.target in _CONSTRAINTS:
+    if op.target in ANNOTATION_TARGETS:
         substitution.replace(op, op.operands[0])
         return True
-    if op.target == "xla.sdy.ShardingGroup" and not op.users:
+    if op.target == GROUP_TARGET and not op.users:
         op.parent.remove(op)
         return True
     keys = [key for key in _ANNOTATIONS if key in op.frontend]

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from hlopass.ir import Computation, HloError, Module
+from hlopass.ir.names import CONSTRAINT_TARGETS, PARTITIONED
 from hlopass.passes.planning.emission import Emitter, whole_shapes_of
-from hlopass.passes.planning.graph import CONSTRAINT_TARGETS
 from hlopass.passes.planning.planner import Plan
 from hlopass.passes.planning.settings import PlanningPass, is_partitioned
 from hlopass.passes.planning.state import input_number
 from hlopass.rules.base import kept_attributes
 from hlopass.sharding import set_mesh
-from hlopass.sharding.record import PARTITIONED
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlopass.ir import Builder, Instruction
+from hlopass.ir.names import SHARDY_PREFIX
 from hlopass.passes.patterns import Pattern, PatternPass, pattern
 
 
 def _is_annotated(op: Instruction) -> bool:
     if op.sharding is not None:
         return True
-    return bool(op.frontend) and any(key.startswith(("xla.sdy.", "hlopass.")) for key in op.frontend)
+    return bool(op.frontend) and any(key.startswith((SHARDY_PREFIX, "hlopass.")) for key in op.frontend)
 
 
 def _is_element(op: Instruction, of: Instruction, index: int) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hlopass.ir import HloError, Instruction, Message, Module, Shape
-from hlopass.ir.names import STAGE
+from hlopass.ir.module import flag_of
+from hlopass.ir.names import PARTITIONED, SHARDY_MESHES, SHARDY_PREFIX, STAGE
 from hlopass.passes import run_passes
 from hlopass.passes.split_pipeline.markers import forward_name, has_markers, stage_calls
-from hlopass.sharding import shardy
-from hlopass.sharding.record import PARTITIONED, whole_shapes
+from hlopass.sharding.record import whole_shapes
 from hlopass.sharding.tiling import UNKNOWN, join_messages, leaf_messages
 
 
@@ -97,7 +97,7 @@ def _take_apart(module: Module) -> StageGraph:
 
 def _stage_module(module: Module, call: Instruction) -> Module:
     # Shardy's other attributes describe the interface of the whole module.
-    frontend = {k: v for k, v in module.frontend.items() if k == shardy.MESHES or not k.startswith("xla.sdy.")}
+    frontend = {k: v for k, v in module.frontend.items() if k == SHARDY_MESHES or not k.startswith(SHARDY_PREFIX)}
     if PARTITIONED in frontend:
         if PARTITIONED not in call.frontend:
             raise HloError(f"the module is partitioned, but this stage lacks {PARTITIONED}", call)
@@ -121,7 +121,7 @@ def _annotate_inputs(
             parameter.sharding = shardings[source.number]
             if not inputs[source.number].shape.is_tuple:
                 parameter.frontend = inputs[source.number].frontend
-    flags = [value.stage is not None or (any(free) and free[min(value.number, len(free) - 1)]) for value in sources]
+    flags = [value.stage is not None or flag_of(free, value.number) for value in sources]
     part.free_parameters = tuple(flags) if any(flags) else ()
 
 

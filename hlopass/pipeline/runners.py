@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hlopass.backend import Executable, StrategyConfig, compile_with_given_strategy, compile_without_auto_sharding
+from hlopass.backend.compiling import compile_with_given_strategy, compile_without_auto_sharding
+from hlopass.backend.executable import Executable
 from hlopass.backend.shardings import named_sharding
+from hlopass.backend.strategy import StrategyConfig
 from hlopass.ir import Alias, Builder, Donor, Module, Shape
 from hlopass.ir.literals import numpy_dtype
 from hlopass.ir.names import STAGE

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from hlopass.ir import Instruction, Message, Shape
-from hlopass.ir.names import INFERRED, PLACEMENT
+from hlopass.ir.names import INFERRED, PLACEMENT, SHARDY_PREFIX
 from hlopass.sharding.builder import SpmdBuilder
 from hlopass.sharding.cost import Traffic
 from hlopass.sharding.mesh import Axes, Mesh
@@ -159,7 +159,7 @@ class Site(NamedTuple):
         return builder.leaves(copy)
 
 
-_CONSUMED = (PLACEMENT, INFERRED, "xla.sdy.")
+_CONSUMED = (PLACEMENT, INFERRED, SHARDY_PREFIX)
 
 
 def kept_attributes(frontend: Mapping[str, str]) -> Mapping[str, str]:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from hlopass.ir import Instruction
 from hlopass.ir.literals import constant_values, value_range
+from hlopass.ir.names import GROUP_TARGET
 
 _MAX_DEPTH = 16
 _UNCHANGED = ("copy", "convert", "opt-barrier")
-_SAME_VALUE_CALLS = ("Sharding", "xla.sdy.ShardingGroup")
+_SAME_VALUE_CALLS = ("Sharding", GROUP_TARGET)
 
 
 class Ramp(NamedTuple):

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlopass.ir import HloError, Instruction, Shape
+from hlopass.ir.names import MANUAL_EXITS
 from hlopass.rules.base import Placement, Rule, Site
 from hlopass.sharding.annotations import Constraint
 from hlopass.sharding.foreign import from_foreign, to_foreign
 from hlopass.sharding.mesh import Axes, Mesh
 from hlopass.sharding.sharding import Sharding
-
-ENTRIES = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
-EXITS = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
 
 
 class Boundary(Rule):
@@ -26,7 +24,7 @@ class Boundary(Rule):
     stores_result = False
 
     def __init__(self, op: Instruction, whole: Shape, local: Shape, outside: Constraint, mesh: Mesh) -> None:
-        self.is_exit, self.outside = op.target in EXITS, outside
+        self.is_exit, self.outside = op.target in MANUAL_EXITS, outside
         self.shapes = [local, whole] if self.is_exit else [whole, local]
         rows = zip(outside.dims, whole.dims, local.dims, strict=True)
         leads = tuple([_manual_part(op, axes, size, part, mesh) for axes, size, part in rows])

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from hlopass.ir import HloError, Instruction, Message, Module, Shape
-from hlopass.ir.names import INFERRED
+from hlopass.ir.names import INFERRED, SHARDY_MANUAL_AXES, SHARDY_SHARDING
 from hlopass.sharding import shardy
 from hlopass.sharding.mesh import Axes, Mesh, prime_factors
 from hlopass.sharding.sharding import Sharding
@@ -50,7 +50,7 @@ def is_annotated(instruction: Instruction) -> bool:
         return instruction.sharding is not None
     if INFERRED in frontend:
         return False
-    return instruction.sharding is not None or shardy.SHARDING in frontend or shardy.MANUAL_AXES in frontend
+    return instruction.sharding is not None or SHARDY_SHARDING in frontend or SHARDY_MANUAL_AXES in frontend
 
 
 class Annotations:
@@ -65,11 +65,11 @@ class Annotations:
     def of(self, instruction: Instruction) -> list[Annotation | None]:
         """One annotation for each leaf of the result. Shardy's wins, as it also says what is open."""
         leaves, frontend = instruction.shape.leaves, instruction.frontend
-        text = frontend.get(shardy.SHARDING)
-        if shardy.MANUAL_AXES in frontend:
+        text = frontend.get(SHARDY_SHARDING)
+        if SHARDY_MANUAL_AXES in frontend:
             text = next((frontend[key] for key in _BOUNDARY_SHARDINGS if key in frontend), None)
         try:
-            found = self._from_shardy(text, frontend.get(shardy.MANUAL_AXES, "")) if text else []
+            found = self._from_shardy(text, frontend.get(SHARDY_MANUAL_AXES, "")) if text else []
             if len(found) != len(leaves):
                 config = instruction.attrs.backend_config if instruction.target == "Sharding" else b""
                 messages = leaf_messages(instruction.sharding, instruction.shape)

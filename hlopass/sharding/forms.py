@@ -6,17 +6,14 @@ import re
 
 from hlopass.ir import Instruction, Module
 from hlopass.ir.collectives import collective_kind, device_counts
+from hlopass.ir.names import MANUAL_BOUNDARIES
 from hlopass.sharding.inference import mesh_of
 from hlopass.sharding.record import whole_shapes
-
-_MANUAL_BOUNDARIES = (
-    "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.GlobalToLocalShape", "xla.sdy.LocalToGlobalShape",
-)  # fmt: skip
 
 
 def has_manual_regions(module: Module) -> bool:
     """Whether part of the module, such as the body of a `shard_map`, is written for one device."""
-    return any(instruction.target in _MANUAL_BOUNDARIES for instruction in module.instructions())
+    return any(instruction.target in MANUAL_BOUNDARIES for instruction in module.instructions())
 
 
 def is_per_device(module: Module) -> bool:

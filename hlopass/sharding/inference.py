@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hlopass.ir import HloError, Instruction, Module
+from hlopass.ir.names import SHARDY_SHARDING
 from hlopass.sharding import record, shardy
 from hlopass.sharding.annotations import Annotations, check_devices, is_annotated
 from hlopass.sharding.mesh import Mesh, prime_factors
@@ -41,7 +42,7 @@ def mesh_of(module: Module) -> Mesh:
 
 
 def _spelled_meshes(annotated: list[Instruction]) -> Iterator[Mesh | int | None]:
-    for text in dict.fromkeys(instruction.frontend.get(shardy.SHARDING, "") for instruction in annotated):
+    for text in dict.fromkeys(instruction.frontend.get(SHARDY_SHARDING, "") for instruction in annotated):
         yield shardy.inline_mesh(text)
     for message in dict.fromkeys(leaf for i in annotated for leaf in leaf_messages(i.sharding, i.shape)):
         if message is not None and message.has("named_sharding"):

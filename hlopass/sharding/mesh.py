@@ -6,15 +6,15 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hlopass.ir import HloError
+from hlopass.ir.collectives import iota_order
+from hlopass.ir.limits import MAX_DEVICES
 
 Axes = tuple[int, ...]
 """Prime sub-axes of a mesh, by number, major first."""
-
-MAX_DEVICES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Mesh:
 
     def order(self, axes: Axes) -> list[int]:
         """The partition ids, with the grid transposed to `axes`, which name every sub-axis."""
-        positions = transposed(self.primes, axes)
+        positions = iota_order(self.primes, axes)
         return positions if self.devices is None else [self.devices[position] for position in positions]
 
     def groups(self, axes: Axes) -> list[list[int]]:
@@ -138,13 +138,3 @@ def prime_factors(number: int) -> list[int]:
             factors.append(prime)
             number //= prime
     return factors + [number] * (number > 1)
-
-
-def transposed(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
-    """The numbers 0, 1, 2... shaped as `sizes`, transposed to `order`, and flattened again."""
-    positions = [0]
-    for dim in order:
-        stride = math.prod(sizes[dim + 1 :])
-        steps = range(0, sizes[dim] * stride, stride)
-        positions = [position + step for position in positions for step in steps]
-    return positions

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hlopass.ir import Computation, HloError, Module, Shape
+from hlopass.ir.names import MESH, PARTITIONED
 from hlopass.sharding.mesh import Mesh
 
-MESH = "hlopass.mesh"
-PARTITIONED = "hlopass.partitioned"
 _VERSION = 1
 
 

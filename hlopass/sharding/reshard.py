@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -30,6 +32,18 @@ class Step(NamedTuple):
     axes: Axes
 
 
+class Cut:
+    """A sharding with its counts of tiles, and the numbers that the core has given it so far."""
+
+    __slots__ = ("counts", "number", "sharding", "tiles", "uneven")
+
+    def __init__(self, sharding: Sharding, mesh: Mesh) -> None:
+        self.sharding, self.counts = sharding, tuple(map(mesh.count, sharding.dims))
+        self.tiles = math.prod(self.counts)
+        self.number: int | None = None  # for even tiles
+        self.uneven: dict[_Sizes, tuple[int, int]] = {}
+
+
 class Resharder:
     """Plans reshards on one mesh, and numbers shardings for the core."""
 
@@ -39,32 +53,48 @@ class Resharder:
         self.mesh = mesh
         self.router = _core.Router(mesh.primes, [link[0] for link in links], [link[1] for link in links], local)
         self.shardings: list[Sharding] = []  # by number
-        self._numbers: dict[tuple[Sharding, _Sizes], int] = {}
+        self._cuts: dict[Sharding, Cut] = {}
         self._combiners: dict[str, int] = {}
-        self._tiles: dict[tuple[Shape, Sharding], tuple[int, Shape]] = {}
+        self._tiles: dict[tuple[Shape, Sharding], Shape] = {}
         self._plans: dict[tuple[Shape, Sharding, Sharding], list[Step]] = {}
         self._exchanges: dict[tuple[_Sizes, Step], Exchange] = {}
 
-    def tile(self, shape: Shape, sharding: Sharding) -> tuple[int, Shape]:
-        """The number of a sharding of this shape, and its tile. All shapes that it cuts evenly share a number."""
+    def cut(self, sharding: Sharding) -> Cut:
+        """The one `Cut` of a sharding."""
+        return self._cuts.get(sharding) or self._cuts.setdefault(sharding, Cut(sharding, self.mesh))
+
+    def measure(self, shape: Shape, cut: Cut) -> tuple[int, int]:
+        """The number of a sharding of this shape, and a tile's elements. Shapes that it cuts evenly share a number."""
+        if shape.size and any(map(operator.mod, shape.dims, cut.counts)):
+            found = cut.uneven.get(shape.dims)
+            if found is None:
+                size = cut.sharding.tile(shape, self.mesh).size
+                found = cut.uneven[shape.dims] = self._add(cut.sharding, shape.dims), size
+            return found
+        if cut.number is None:
+            cut.number = self._add(cut.sharding, ())
+        return cut.number, shape.size // cut.tiles
+
+    def number(self, shape: Shape, sharding: Sharding) -> int:
+        """The core's number for a sharding of this shape."""
+        return self.measure(shape, self.cut(sharding))[0]
+
+    def _add(self, sharding: Sharding, dims: _Sizes) -> int:
+        self.shardings.append(sharding)
+        combiner = self._combiners.setdefault(sharding.combiner, len(self._combiners))
+        return self.router.add(sharding.dims, sharding.partial, combiner, dims)
+
+    def tile(self, shape: Shape, sharding: Sharding) -> Shape:
+        """The shape that each device holds."""
         found = self._tiles.get((shape, sharding))
-        if found is None:
-            tile = sharding.tile(shape, self.mesh)
-            is_even = tile.size * self.mesh.count(sharding.axes) == shape.size
-            key = (sharding, () if is_even else shape.dims)
-            if key not in self._numbers:
-                combiner = self._combiners.setdefault(sharding.combiner, len(self._combiners))
-                self._numbers[key] = self.router.add(sharding.dims, sharding.partial, combiner, key[1])
-                self.shardings.append(sharding)
-            found = self._tiles[shape, sharding] = self._numbers[key], tile
-        return found
+        return found or self._tiles.setdefault((shape, sharding), sharding.tile(shape, self.mesh))
 
     def plan(self, shape: Shape, source: Sharding, target: Sharding) -> list[Step]:
         """The steps of the cheapest route."""
         steps = self._plans.get((shape, source, target))
         if steps is None:
             steps = self._plans[shape, source, target] = []
-            rows = self.router.plan(shape.bytes, self.tile(shape, source)[0], self.tile(shape, target)[0])
+            rows = self.router.plan(shape.bytes, self.number(shape, source), self.number(shape, target))
             for kind, after, axes in rows:
                 before = steps[-1].after if steps else source.dims
                 steps.append(Step(_KINDS[kind], before, tuple(map(tuple, after)), tuple(axes)))
@@ -86,7 +116,7 @@ class Resharder:
                     self._exchanges[shape.dims, step] = _block_exchange(shape.dims, step, self.mesh)
                 tile = self._exchanges[shape.dims, step].emit(builder, tile)
             else:
-                tile = _emit_step(builder, tile, self.tile(shape, Sharding(step.after))[1].dims, step, source.combiner)
+                tile = _emit_step(builder, tile, self.tile(shape, Sharding(step.after)).dims, step, source.combiner)
         return tile
 
 

@@ -6,13 +6,9 @@ import re
 from typing import NamedTuple
 
 from hlopass.ir import HloError, Module
-from hlopass.ir.names import SHARDY_SHARDING
+from hlopass.ir.names import SHARDY_MESHES
 from hlopass.sharding.mesh import Mesh
 from hlopass.sharding.tiling import BARRED, MANUAL, UNREDUCED, AxisPart, Tiling, from_axis_parts
-
-SHARDING = SHARDY_SHARDING
-MESHES = "xla.sdy.meshes"
-MANUAL_AXES = "xla.sdy.manual_axes"
 
 _NAME = r'"((?:[^"\\]|\\.)*)"'
 _BRACES = r'\{((?:"(?:[^"\\]|\\.)*"|[^}"])*)\}'
@@ -30,7 +26,7 @@ class Annotation(NamedTuple):
 
 def meshes(module: Module) -> dict[str, Mesh | int | None]:
     """The module's meshes by name. One with no axes is a single device's id, or None if it is empty."""
-    text = module.frontend.get(MESHES, "")
+    text = module.frontend.get(SHARDY_MESHES, "")
     return {match[1]: _mesh(match) for match in re.finditer(rf"([\w.$-]+)\s*=\s*#sdy\.{_MESH}", text)}
 
 
@@ -61,7 +57,7 @@ def read_annotations(text: str, known: dict[str, Mesh | int | None], manual_axes
 
 def _annotation(match: re.Match[str], known: dict[str, Mesh | int | None], manual_axes: str) -> Annotation:
     if match["name"] and match["name"] not in known:
-        raise HloError(f"its sharding names the mesh @{match['name']}, which {MESHES} does not define")
+        raise HloError(f"its sharding names the mesh @{match['name']}, which {SHARDY_MESHES} does not define")
     mesh = known[match["name"]] if match["name"] else _mesh(match)
     dims = re.findall(rf"{_BRACES}(?:p(\d+))?", match["dims"])
     is_open = tuple(axes.rstrip().endswith("?") for axes, _ in dims)

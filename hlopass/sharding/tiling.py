@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hlopass.ir import Message, Shape
-from hlopass.sharding.mesh import Axes, Mesh, transposed
+from hlopass.ir.collectives import iota_order
+from hlopass.sharding.mesh import Axes, Mesh
 from hlopass.sharding.sharding import Sharding
 
 REPLICATED, MAXIMAL, TUPLE, TILED, MANUAL, UNKNOWN, UNREDUCED = range(7)  # OpSharding.Type
@@ -101,7 +102,7 @@ def _from_message(sharding: Message, rank: int) -> Tiling:
         return Tiling((1,) * rank, ((sharding.type if sharding.type in (MANUAL, UNREDUCED) else REPLICATED, 1),))
     kinds = sharding.last_tile_dims or (REPLICATED,) * sharding.replicate_on_last_tile_dim
     grid = sharding.tile_assignment_dimensions
-    devices = sharding.tile_assignment_devices or transposed(sharding.iota_reshape_dims, sharding.iota_transpose_perm)
+    devices = sharding.tile_assignment_devices or iota_order(sharding.iota_reshape_dims, sharding.iota_transpose_perm)
     split = len(grid) - len(kinds)
     return Tiling(grid[:split], tuple(zip(kinds, grid[split:], strict=True)), tuple(devices))
 
@@ -112,7 +113,7 @@ def named_mesh(proto: Message) -> Mesh | None:
         return None
     devices, iota = proto.device_ids or None, getattr(proto, "iota_transform", None)
     if iota is not None and iota.reshape_dims:
-        devices = tuple(transposed(iota.reshape_dims, iota.transpose_perm))
+        devices = tuple(iota_order(iota.reshape_dims, iota.transpose_perm))
     return Mesh(tuple(axis.name for axis in proto.axes), tuple(axis.size for axis in proto.axes), devices)
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def check_passes(module: Module | str | bytes, passes: Passes, seed: int = 0) -> Module:
     """A copy of `module` after `passes`. Raises `HloError` unless it is valid and computes the same values."""
-    from hlopass.backend import check_equivalent
+    from hlopass.backend.equivalence import check_equivalent
     from hlopass.ir import Module, parse_module
     from hlopass.ir.source import located
     from hlopass.passes import run_passes

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from jax import P
 
-from hlopass.backend import NotEquivalentError, check_equivalent, evaluate, partition_with_xla, random_inputs
+from hlopass.backend.equivalence import NotEquivalentError, check_equivalent
 from hlopass.backend.programs import read_program
+from hlopass.backend.simulation import evaluate, random_inputs
+from hlopass.backend.stock import partition_with_xla
 from hlopass.ir import HloError, HloWarning, parse_module, to_text
 from hlopass.ir.collectives import collective_kind
 

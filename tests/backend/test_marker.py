@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hlopass.backend import load_marker_handler
+from hlopass.backend.marker import load_marker_handler
 
 
 def marker(target, results, **options):

@@ -10,11 +10,12 @@ from itertools import combinations
 from hlopass.backend.inputs import poison
 from hlopass.ir import Computation, Module
 from hlopass.ir.collectives import bytes_received
+from hlopass.ir.names import PARTITIONED
 from hlopass.ir.shape import bit_width
 from hlopass.rules import Placement, Site
 from hlopass.sharding import Sharding, set_mesh
 from hlopass.sharding.builder import CAUSE, Collectives, SpmdBuilder
-from hlopass.sharding.record import PARTITIONED, encode_whole_shapes
+from hlopass.sharding.record import encode_whole_shapes
 from hlopass.sharding.sharding import SUM
 from hlopass.sharding.tiling import join_messages, to_message
 

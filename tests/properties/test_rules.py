@@ -13,7 +13,7 @@ import pytest
 from hypothesis import Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
-from hlopass.backend import check_equivalent
+from hlopass.backend.equivalence import check_equivalent
 from hlopass.ir import Builder, to_text, verify
 from hlopass.ir.shape import bit_width
 from hlopass.passes.manager import run_passes

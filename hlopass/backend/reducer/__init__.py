@@ -13,8 +13,6 @@ from hlopass.backend.reducer import edits
 from hlopass.ir import HloError, Module, verify
 from hlopass.passes.manager import Passes, parse_passes, run_passes
 
-__all__ = ["Reduction", "reduce_module"]
-
 
 @dataclass(frozen=True)
 class Reduction:

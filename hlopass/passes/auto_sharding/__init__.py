@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from hlopass.ir import HloError, Module
+from hlopass.ir.names import MESH
 from hlopass.passes.auto_sharding.batch import pin_batch
 from hlopass.passes.planning.annotate import write_plan
 from hlopass.passes.planning.building import build_graph
@@ -14,7 +15,6 @@ from hlopass.passes.planning.planner import Plan
 from hlopass.passes.planning.settings import PlanningPass, is_partitioned
 from hlopass.passes.prepare_spmd import PrepareSpmd
 from hlopass.passes.regather_weights import RegatherWeights
-from hlopass.sharding.record import MESH
 from hlopass.sharding.units import format_bytes, format_seconds, parse_bytes
 
 if TYPE_CHECKING:

@@ -44,7 +44,7 @@ class Memory:
 
         def size(op: Instruction, leaf: int) -> float:
             value = self._leaves[op][leaf]
-            return self._plan.options[value.node.number].tiles[value.slot].bytes
+            return self._plan.options[value.node.number].bytes[value.slot]
 
         return max((buffer.start for buffer in liveness.live_at_peak(self._buffers, size)), default=0)
 
@@ -70,11 +70,11 @@ class Memory:
             if node not in slots:
                 return None
             options = [menus.lists[menus.of_node[node.number]][label] for label in labels]
-            return np.array([sum(o.tiles[slot].bytes * n for slot, n in slots[node].items()) for o in options], float)
+            return np.array([sum(o.bytes[slot] * n for slot, n in slots[node].items()) for o in options], float)
 
         @functools.cache
         def copies(shape: Shape, sources: Numbers, targets: Numbers) -> Array:
-            sizes = [resharder.tile(shape, resharder.shardings[target])[1].bytes for target in targets]
+            sizes = [resharder.tile(shape, resharder.shardings[target]).bytes for target in targets]
             return np.asarray(np.not_equal.outer(sources, targets) * sizes, float)
 
         def copied(link: Link) -> Array | None:

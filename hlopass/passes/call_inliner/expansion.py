@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Mapping
 
 from hlopass.ir import Builder, Computation, Instruction, Message, attributes
-from hlopass.ir.names import SHARDY_SHARDING
+from hlopass.ir.names import SHARDY_PREFIX, SHARDY_SHARDING
 
-_ABOUT_THE_CALL = ("inlineable", "composite.", "xla.sdy.", "hlopass.")
+_ABOUT_THE_CALL = ("inlineable", "composite.", SHARDY_PREFIX, "hlopass.")
 _OP_NAME_TAG = 2 << 3 | 2
 # These never need a collective of their own, so nobody asks where they came from.
 _UNNAMED = frozenset(("constant", "broadcast", "tuple", "get-tuple-element"))

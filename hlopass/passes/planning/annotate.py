@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from hlopass.ir import Instruction, Message
-from hlopass.ir.names import INFERRED, PLACEMENT
-from hlopass.passes.planning.graph import CONSTRAINT_TARGETS, Value
+from hlopass.ir.names import CONSTRAINT_TARGETS, INFERRED, PLACEMENT, SHARDY_SHARDING
+from hlopass.passes.planning.graph import Value
 from hlopass.passes.planning.planner import Plan
 from hlopass.passes.planning.stored import placed_nodes, placement_attribute, placement_entry
-from hlopass.sharding import Mesh, Sharding, set_mesh, shardy
+from hlopass.sharding import Mesh, Sharding, set_mesh
 from hlopass.sharding.annotations import is_annotated
 from hlopass.sharding.tiling import Tiling, join_messages, tiling_message, to_message
 
@@ -43,7 +43,7 @@ def write_interface(plan: Plan) -> None:
     set_shardings([root], list(map(plan.needed, entry.results)), graph.mesh, graph.foreign_outputs)
     for op in (*parameters, root):
         if op.frontend and op.target not in CONSTRAINT_TARGETS:
-            op.set_frontend(shardy.SHARDING, None)
+            op.set_frontend(SHARDY_SHARDING, None)
             op.set_frontend(INFERRED, None)
         if op in stated and op.opcode == "parameter":
             op.sharding = stated[op]

@@ -6,21 +6,25 @@ import itertools
 from collections.abc import Callable, Hashable
 
 from hlopass.ir import HloError, Instruction, Module, Shape
-from hlopass.ir.names import MARKER_TARGETS
+from hlopass.ir.limits import MAX_CALL_DEPTH, MAX_INSTRUCTIONS
+from hlopass.ir.names import (
+    ANNOTATION_TARGETS,
+    CONSTRAINT_TARGETS,
+    GROUP_TARGET,
+    MANUAL_BOUNDARIES,
+    MARKER_TARGETS,
+    RESULT_TARGET,
+)
 from hlopass.passes.planning import control_flow, interface, manual
-from hlopass.passes.planning.graph import CONSTRAINT_TARGETS, Graph, Node, Pin, Region, Scope, Use, Value
+from hlopass.passes.planning.graph import Graph, Node, Pin, Region, Scope, Use, Value
 from hlopass.rules import Rule
 from hlopass.rules.elementwise import Elementwise
 from hlopass.rules.fallback import Replicated
-from hlopass.rules.manual import ENTRIES, EXITS
 from hlopass.rules.registry import rule_class, tables
 from hlopass.sharding import mesh_of
 from hlopass.sharding.annotations import Annotations, Constraint, is_annotated
 
-_MAX_DEPTH = 100
-_MAX_NODES = 5_000_000
-_GROUP_TARGET, _GROUP_ID = "xla.sdy.ShardingGroup", "xla.sdy.sharding_group_id"
-_IDENTITY_TARGETS = CONSTRAINT_TARGETS | {"xla.sdy.PropagationBarrier", "ShardBarrierFrom", "ShardBarrierTo"}
+_GROUP_ID = "xla.sdy.sharding_group_id"
 
 
 tables()  # now, since `hlopass-opt` imports its passes while it waits for XLA to load
@@ -61,13 +65,13 @@ class GraphBuilder:
     def walk(self, scope: Scope) -> list[Value]:
         """Adds a computation, whose `scope.parameters` are set, and returns the leaves of its result."""
         computation, leaves, structural = scope.computation, scope.leaves, self._structural
-        if scope.depth > _MAX_DEPTH or len(self.graph.nodes) > _MAX_NODES:
-            raise HloError(f"computations are nested over {_MAX_DEPTH} deep or called too often", computation.root)
+        if scope.depth > MAX_CALL_DEPTH or len(self.graph.nodes) > MAX_INSTRUCTIONS:
+            raise HloError(f"computations are nested over {MAX_CALL_DEPTH} deep or called too often", computation.root)
         self.graph.scopes.append(scope)
         given = iter(scope.parameters)
         for parameter in computation.parameters:
             leaves[parameter] = list(itertools.islice(given, len(parameter.shape.leaves)))
-        groups = {op.operands[0]: op for op in computation.ordered() if op.frontend and op.target == _GROUP_TARGET}
+        groups = {op.operands[0]: op for op in computation.ordered() if op.frontend and op.target == GROUP_TARGET}
         for op in computation.ordered():
             values = structural.get(op.opcode, GraphBuilder._op)(self, op, scope)
             if (op.sharding is not None or op.frontend) and is_annotated(op):
@@ -141,9 +145,9 @@ class GraphBuilder:
 
     def _custom_call(self, op: Instruction, scope: Scope) -> list[Value]:
         target = op.target
-        if target in _IDENTITY_TARGETS or target == _GROUP_TARGET:
+        if target in ANNOTATION_TARGETS or target == GROUP_TARGET:
             return self.operands(op, scope)[: len(op.shape.leaves)]
-        if target in ENTRIES or target in EXITS:
+        if target in MANUAL_BOUNDARIES:
             return manual.add_boundaries(self, op, scope)
         return self._barrier(op, scope) if target in MARKER_TARGETS else self._op(op, scope)
 
@@ -156,7 +160,7 @@ class GraphBuilder:
 
     def _annotated(self, op: Instruction, values: list[Value], scope: Scope) -> list[Value]:
         is_interface = scope.depth == 0 and (op.opcode == "parameter" or op.is_root)
-        if (is_interface and op.target not in CONSTRAINT_TARGETS) or op.target in ENTRIES or op.target in EXITS:
+        if (is_interface and op.target not in CONSTRAINT_TARGETS) or op.target in MANUAL_BOUNDARIES:
             return values
         results = list(values)
         for at, (value, constraint) in enumerate(zip(values, self.constraints(op), strict=True)):
@@ -185,7 +189,7 @@ class GraphBuilder:
 
 def _is_met(value: Value, constraint: Constraint, op: Instruction) -> bool:
     """Whether a constraint says nothing new. JAX writes one that is wholly open after most ops of a `shard_map`."""
-    if constraint.manual or constraint.partial or op.target == "xla.sdy.FuncResultSharding":
+    if constraint.manual or constraint.partial or op.target == RESULT_TARGET:
         return False
     if not constraint.dims:
         return value.is_virtual or value.shape.dtype == "token"

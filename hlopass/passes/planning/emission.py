@@ -6,11 +6,12 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from hlopass.ir import Computation, Instruction
-from hlopass.ir.names import MANUAL, STAGE
+from hlopass.ir import Computation, Instruction, Shape
+from hlopass.ir.names import MANUAL, PARTITIONED, STAGE
 from hlopass.passes.planning.annotate import set_shardings
 from hlopass.passes.planning.causes import Causes
 from hlopass.passes.planning.graph import Node, Pin, Region, Scope, Use, Value
+from hlopass.passes.planning.options import Option
 from hlopass.passes.planning.planner import Plan
 from hlopass.rules import Placement, Site
 from hlopass.rules.base import kept_attributes
@@ -18,7 +19,7 @@ from hlopass.sharding import Sharding
 from hlopass.sharding.builder import Collectives, SpmdBuilder
 from hlopass.sharding.foreign import from_foreign, to_foreign
 from hlopass.sharding.mesh import Axes
-from hlopass.sharding.record import PARTITIONED, encode_whole_shapes
+from hlopass.sharding.record import encode_whole_shapes
 
 
 class Emitter:
@@ -28,6 +29,7 @@ class Emitter:
         self.plan, self.causes, self.detours = plan, Causes(plan), plan.detours()
         self.collectives = Collectives(plan.graph.module, plan.graph.mesh)
         self.built: set[Computation] = set()
+        self.results: dict[Option, list[Shape]] = {}  # the tiles that each makes
 
     def entry(self) -> Computation:
         """The entry computation, and with it all that it calls."""
@@ -89,7 +91,7 @@ class _ScopeEmitter:
         values, mesh = iter(scope.parameters), plan.graph.mesh
         for number, old in enumerate(scope.computation.parameters):
             own = list(itertools.islice(values, len(old.shape.leaves)))
-            shape = old.shape.with_leaves([plan.pricer.tile(value.shape, plan.sharding(value))[1] for value in own])
+            shape = old.shape.with_leaves([plan.tile(value) for value in own])
             new = builder.parameter(number, shape, old.name)
             new.metadata, new.frontend = old.metadata, kept_attributes(old.frontend)
             self._tiles.update(zip(own, builder.leaves(new), strict=True))
@@ -109,7 +111,9 @@ class _ScopeEmitter:
             else:
                 operands.append(self._tile(value, sharding, node))
         self._cause = lambda: self._emitter.causes.inside(node)
-        shapes = option.tiles[len(operands) :]
+        shapes = self._emitter.results.get(option)
+        if shapes is None:
+            shapes = self._emitter.results[option] = list(map(self._plan.tile, node.outputs))
         results = node.rule.emit(Site(node.op, node.rule, option.placement, builder, operands, shapes, node.manual))
         for value, shape, tile in zip(node.outputs, shapes, results, strict=True):
             if tile.shape.plain is not shape:
@@ -152,7 +156,7 @@ class _ScopeEmitter:
         for (factor,), cut in zip(node.rule.results[0], wanted.dims, strict=True):
             axes[factor] = cut
         operands = [self._tile(source, Sharding.replicated(source.shape.rank), node) for source in node.inputs]
-        shapes = [self._plan.pricer.tile(value.shape, wanted)[1]]
+        shapes = [self._plan.pricer.resharder.tile(value.shape, wanted)]
         [tile] = node.rule.emit(Site(node.op, node.rule, Placement(tuple(axes)), builder, operands, shapes))
         return builder.make_partial(tile, wanted.partial, wanted.combiner) if wanted.partial else tile
 
@@ -163,7 +167,7 @@ class _ScopeEmitter:
         builder.metadata = op.metadata
         operands = tuple([builder.pack(operand.shape, tiles) for operand in op.operands])
         called = tuple([_ScopeEmitter(self._emitter, scope).build() for scope in region.scopes])
-        shape = op.shape.with_leaves([plan.pricer.tile(v.shape, plan.sharding(v))[1] for v in region.results])
+        shape = op.shape.with_leaves(map(plan.tile, region.results))
         if op.opcode == "fusion":  # a fusion cannot hold collectives
             new = builder.call(called[0], operands)
         else:

@@ -15,8 +15,6 @@ from hlopass.sharding.annotations import Constraint
 from hlopass.sharding.mesh import Axes
 from hlopass.sharding.tiling import Tiling
 
-CONSTRAINT_TARGETS = frozenset(("Sharding", "xla.sdy.FuncResultSharding"))
-
 REPEATS = "hlopass.repeats"
 """On the call of a stage: how often it runs in a step, if not once."""
 

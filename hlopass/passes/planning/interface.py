@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hlopass.ir import Instruction, Shape
-from hlopass.ir.names import STAGE
-from hlopass.passes.planning.graph import CONSTRAINT_TARGETS, Node, Scope, Value
+from hlopass.ir.module import flag_of
+from hlopass.ir.names import CONSTRAINT_TARGETS, RESULT_TARGET, STAGE
+from hlopass.passes.planning.graph import Node, Scope, Value
 from hlopass.passes.planning.state import state_pairs
 from hlopass.sharding import Sharding
 from hlopass.sharding.annotations import Constraint
@@ -77,7 +78,7 @@ def _is_free(stated: Constraint | None, flags: Sequence[bool], number: int, all_
     """Frameworks write `{replicated}` on what the header frees, so only that gives way to the flag."""
     if stated is not None and (any(stated.dims) or stated.partial or stated.manual or stated.foreign):
         return False
-    return (all_free and stated is None) or (bool(flags) and flags[min(number, len(flags) - 1)])
+    return (all_free and stated is None) or flag_of(flags, number)
 
 
 def _settled_by(value: Value, root: Instruction, is_unstated: bool) -> Node | None:
@@ -88,7 +89,7 @@ def _settled_by(value: Value, root: Instruction, is_unstated: bool) -> Node | No
     if op is root and (op.target in CONSTRAINT_TARGETS or op.opcode == "parameter"):
         constraint = value.node.constraint
         return None if constraint and constraint.foreign else value.node
-    return value.node if is_unstated and op.target == "xla.sdy.FuncResultSharding" else None
+    return value.node if is_unstated and op.target == RESULT_TARGET else None
 
 
 def _tie(parameter: Node, output: Constraint | None) -> tuple[Node | None, Constraint | None]:

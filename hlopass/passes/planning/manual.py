@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from hlopass.ir import HloError, Instruction
 from hlopass.ir.collectives import KINDS, device_groups
+from hlopass.ir.names import MANUAL_EXITS, SHARDY_PREFIX
 from hlopass.passes.planning.graph import Graph, Node, Scope, Value
-from hlopass.rules.manual import EXITS, Boundary
+from hlopass.rules.manual import Boundary
 from hlopass.sharding.annotations import Constraint
 from hlopass.sharding.mesh import Axes
 
@@ -19,7 +20,7 @@ DEVICE_AWARE = frozenset(("partition-id", *KINDS, *[f"{kind}-start" for kind in 
 
 def add_boundaries(builder: GraphBuilder, op: Instruction, scope: Scope) -> list[Value]:
     """A node for each array that enters or leaves a manual region."""
-    graph, is_exit, results = builder.graph, op.target in EXITS, []
+    graph, is_exit, results = builder.graph, op.target in MANUAL_EXITS, []
     rows = zip(builder.operands(op, scope), op.shape.leaves, _outside(builder, op), strict=True)
     for value, shape, outside in rows:
         if outside is None:
@@ -36,9 +37,9 @@ def add_boundaries(builder: GraphBuilder, op: Instruction, scope: Scope) -> list
 
 def _outside(builder: GraphBuilder, op: Instruction) -> list[Constraint | None]:
     """Each whole array's constraint. GSPMD's form has that on one side of the op, and the manual axes on the other."""
-    if op.target.startswith("xla.sdy."):
+    if op.target.startswith(SHARDY_PREFIX):
         return builder.constraints(op)
-    sides = (op, op.operands[0]) if op.target in EXITS else (op.operands[0], op)
+    sides = (op, op.operands[0]) if op.target in MANUAL_EXITS else (op.operands[0], op)
     rows = zip(*map(builder.constraints, sides), strict=True)
     return [whole and part and whole._replace(manual=_without(part.manual, whole.manual)) for whole, part in rows]
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hlopass.passes.planning.graph import Graph, Node
 from hlopass.passes.planning.options import Option, Pricer
-from hlopass.passes.planning.placements import variations
+from hlopass.passes.planning.placements import Variations
 from hlopass.passes.planning.propagation import numbered
 from hlopass.sharding.mesh import Axes
 from hlopass.sharding.sharding import SUM
@@ -27,8 +28,8 @@ class Limits(NamedTuple):
     def of(graph: Graph, reference: Sequence[Option]) -> Limits:
         """The limits that a plan meets: no tile may be larger than the largest that it stores."""
         made = {option: node.rule for node, option in zip(graph.nodes, reference, strict=True)}
-        tiles = [t for option, rule in made.items() if rule.stores_result for t in option.tiles[len(rule.operands) :]]
-        return Limits(reference, max([_SMALL_BYTES, *[tile.bytes for tile in tiles]]))
+        sizes = [n for option, rule in made.items() if rule.stores_result for n in option.bytes[len(rule.operands) :]]
+        return Limits(reference, max([_SMALL_BYTES, *sizes]))
 
 
 class Menus(NamedTuple):
@@ -71,6 +72,7 @@ def partial_sets(graph: Graph) -> list[tuple[int, ...]]:
 def build_menus(
     graph: Graph,
     pricer: Pricer,
+    variations: Variations,
     current: Sequence[Option],
     units: Sequence[Sequence[Axes]],
     throughs: Sequence[tuple[int, ...]],
@@ -87,14 +89,11 @@ def build_menus(
         node, options = nodes[number], {now: None}
         movable = [tuple([axis for axis in unit if axis not in manual]) for unit in free] if manual else free
         if free and (constraint is None or any(constraint.open)):
-            ceilings = [max(limits.largest, tile.bytes) for tile in old.tiles]
+            ceilings = [max(limits.largest, size) for size in old.bytes]
             if not node.rule.stores_result and not node.is_junction:
                 ceilings[len(node.rule.operands) :] = [math.inf] * len(node.rule.results)
-            for placement in variations(node.rule, now.placement, movable, sets, graph.mesh, constraint):
-                option = pricer.option(node, placement)
-                if option.flops <= _SPARE_FLOPS * old.flops and all(
-                    [tile.bytes <= ceiling for tile, ceiling in zip(option.tiles, ceilings, strict=True)]
-                ):
+            for option in pricer.options(node, variations.of(node.rule, now.placement, movable, sets, constraint)):
+                if option.flops <= _SPARE_FLOPS * old.flops and all(map(operator.le, option.bytes, ceilings)):
                     options[option] = None
         lists.append(list(options))
     return Menus(lists, of_node)

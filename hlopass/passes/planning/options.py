@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from hlopass.ir import Shape
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from hlopass.ir.shape import bit_width
 from hlopass.passes.planning.graph import Node
 from hlopass.rules import Placement, Rule
 from hlopass.sharding import CostModel, Mesh, Sharding
-from hlopass.sharding.reshard import Resharder
+from hlopass.sharding.reshard import Cut, Resharder
+
+_Layouts = dict[Placement, tuple[list[Sharding], list[Cut]]]
 
 
 class Option:
-    """One placement of one rule. `shardings`, `numbers` and `tiles` have an entry for each slot."""
+    """One placement of one rule. `shardings`, `numbers` and `bytes` have an entry for each slot."""
 
-    __slots__ = ("flops", "numbers", "placement", "seconds", "shardings", "tiles")
+    __slots__ = ("bytes", "flops", "numbers", "placement", "seconds", "shardings")
 
     placement: Placement
     shardings: list[Sharding]
     numbers: list[int]  # of the shardings, for the core
-    tiles: list[Shape]
+    bytes: list[int]  # of the tiles
     flops: float  # on each device
     seconds: float
 
@@ -28,26 +33,55 @@ class Pricer:
     def __init__(self, mesh: Mesh, cost_model: CostModel) -> None:
         self.mesh, self.cost_model = mesh, cost_model
         self.resharder = Resharder(mesh, cost_model)
-        self.tile = self.resharder.tile
-        self._options: dict[tuple[Rule, Placement], Option] = {}
+        self._layouts: dict[Hashable, _Layouts] = defaultdict(dict)
+        self._options: dict[Rule, tuple[dict[Placement, Option], _Layouts]] = {}
 
     def option(self, node: Node, placement: Placement) -> Option:
         """A valid placement of a node's rule, priced."""
-        rule, mesh = node.rule, self.mesh
-        option = self._options.get((rule, placement))
-        if option is not None:
-            return option
-        option = self._options[rule, placement] = Option()
-        option.placement, option.shardings = placement, rule.shardings(placement)
-        slots = list(map(self.tile, node.shapes, option.shardings))
-        option.numbers, option.tiles = [number for number, _ in slots], [tile for _, tile in slots]
-        option.flops = rule.flops
-        if rule.flops:
-            for size, axes in zip(rule.sizes, placement.axes, strict=True):
-                option.flops *= mesh.tile(size, axes) / size if axes else 1
-        # An op that only moves or maps its elements is charged one FLOP for each that it writes.
-        written = sum([tile.size for tile in option.tiles[len(rule.operands) :]]) if rule.stores_result else 0
-        option.seconds = max(option.flops, written) / self.cost_model.flop_rate
-        for traffic in rule.traffic(placement, mesh):
-            option.seconds += self.cost_model.seconds(mesh, traffic)
-        return option
+        return self.options(node, (placement,))[0]
+
+    def options(self, node: Node, placements: Iterable[Placement]) -> list[Option]:
+        """`option` for each."""
+        rule, mesh, cost_model, measure = node.rule, self.mesh, self.cost_model, self.resharder.measure
+        if rule not in self._options:
+            self._options[rule] = {}, self._layouts[_likeness(rule)]
+        (known, layouts), options = self._options[rule], []
+        slots = [(shape, bit_width(shape.dtype)) for shape in node.shapes]
+        first_stored = len(rule.operands) if rule.stores_result else len(slots)
+        for placement in placements:
+            option = known.get(placement)
+            if option is None:
+                layout = layouts.get(placement)
+                if layout is None:
+                    shardings = rule.shardings(placement)
+                    layout = layouts[placement] = shardings, list(map(self.resharder.cut, shardings))
+                option = known[placement] = Option()
+                option.placement, option.shardings, option.numbers, option.bytes = placement, layout[0], [], []
+                written = 0  # an op that only moves or maps its elements is charged one FLOP for each
+                for slot, cut in enumerate(layout[1]):
+                    shape, bits = slots[slot]
+                    number, size = measure(shape, cut)
+                    option.numbers.append(number)
+                    option.bytes.append((size * bits + 7) >> 3)
+                    written += size if slot >= first_stored else 0
+                option.flops = rule.flops and _flops(rule, placement, mesh)
+                option.seconds = max(option.flops, written) / cost_model.flop_rate
+                for traffic in rule.traffic(placement, mesh):
+                    option.seconds += cost_model.seconds(mesh, traffic)
+            options.append(option)
+        return options
+
+
+def _flops(rule: Rule, placement: Placement, mesh: Mesh) -> float:
+    flops = rule.flops
+    for size, axes in zip(rule.sizes, placement.axes, strict=True):
+        if axes:
+            flops *= mesh.tile(size, axes) / size
+    return flops
+
+
+def _likeness(rule: Rule) -> Hashable:
+    """Equal for rules that give each placement the same shardings."""
+    if type(rule).shardings is not Rule.shardings:
+        return rule
+    return repr((rule.operands, rule.results, rule.reduced, rule.combiner, rule.accumulators, rule.linear))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from hlopass.rules import Placement, Rule
 from hlopass.sharding import Mesh
@@ -11,6 +13,7 @@ from hlopass.sharding.annotations import Constraint
 from hlopass.sharding.mesh import Axes
 
 _MAX_PADDING = 1.34  # how much larger uneven tiles may make a dimension, unless the user's shardings lead there
+_ROOMY = 3  # elements for each device, from which on no padding reaches that
 _SHORT_UNIT = 3  # sub-axes. A longer one has too many ways to be split, so it is only where no factor can take it.
 _PARTIAL = -1
 
@@ -25,18 +28,34 @@ def mesh_units(mesh: Mesh, constraints: Iterable[Constraint]) -> list[Axes]:
 
 def is_valid(rule: Rule, placement: Placement, mesh: Mesh, constraint: Constraint | None) -> bool:
     """Whether the rule can build a placement that uses each axis once, and the constraint allows it."""
+    return _fits(_outline(rule, mesh.size), placement, mesh, constraint) and rule.accepts(placement, mesh)
+
+
+class _Outline(NamedTuple):
+    """All of a rule that decides which placements fit it. A `nested` pair is a major and a minor factor."""
+
+    sizes: tuple[int, ...]
+    even: tuple[int, ...]
+    nested: tuple[tuple[int, ...], ...]
+    forms: int
+
+
+def _outline(rule: Rule, devices: int) -> _Outline:
+    roomy = _ROOMY * devices
+    sizes = tuple([size if size < roomy else roomy + size % devices for size in rule.sizes])
+    merged = [dim for dims in (*rule.operands, *rule.results) for dim in dims if len(dim) > 1]
+    nested = tuple([pair for dim in merged for pair in itertools.combinations(dim, 2)])
+    return _Outline(sizes, tuple(rule.even), nested, rule.forms)
+
+
+def _fits(rule: _Outline, placement: Placement, mesh: Mesh, constraint: Constraint | None) -> bool:
     axes, sizes, count = placement.axes, rule.sizes, mesh.count
     if constraint is not None and (placement.partial != constraint.partial or not constraint.allows(axes)):
         return False
     for factor in rule.even:
         if sizes[factor] % count(axes[factor]) and not (constraint and constraint.dims[factor] == axes[factor]):
             return False
-    for dims in (*rule.operands, *rule.results):
-        for dim in dims:
-            for major, minor in itertools.combinations(dim, 2) if len(dim) > 1 else ():
-                if axes[minor] and count(axes[major]) != sizes[major]:
-                    return False
-    return rule.accepts(placement, mesh)
+    return not rule.nested or all([count(axes[major]) == sizes[major] for major, minor in rule.nested if axes[minor]])
 
 
 def nearest_valid(rule: Rule, axes: tuple[Axes, ...], mesh: Mesh, constraint: Constraint | None) -> Placement:
@@ -58,13 +77,38 @@ def nearest_valid(rule: Rule, axes: tuple[Axes, ...], mesh: Mesh, constraint: Co
     return Placement(floor, partial)
 
 
-def variations(
-    rule: Rule, start: Placement, units: Sequence[Axes], throughs: Sequence[int], mesh: Mesh, kept: Constraint | None
-) -> Iterator[Placement]:
-    """Every valid way to move `units`, with all other axes as in `start`.
+class Variations:
+    """Lists placements once for all rules whose factors are alike: of the same sizes, or large and as divisible."""
 
-    `throughs` are the rule's linear sets that may have a partial operand.
-    """
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._outline = functools.cache(functools.partial(_outline, devices=mesh.size))
+        self._listed: dict[Hashable, list[Placement]] = {}
+
+    def of(
+        self, rule: Rule, start: Placement, units: Sequence[Axes], throughs: Sequence[int], kept: Constraint | None
+    ) -> list[Placement]:
+        """Every valid way to move `units`, with all other axes as in `start`.
+
+        `throughs` are the rule's linear sets that may have a partial operand.
+        """
+        key = (self._outline(rule), start, tuple(units), tuple(throughs), kept)
+        listed = self._listed.get(key)
+        if listed is None:
+            listed = self._listed[key] = list(_variations(*key, self._mesh))
+        if type(rule).accepts is Rule.accepts:
+            return listed
+        return [placement for placement in listed if rule.accepts(placement, self._mesh)]
+
+
+def _variations(
+    rule: _Outline,
+    start: Placement,
+    units: Sequence[Axes],
+    throughs: Sequence[int],
+    kept: Constraint | None,
+    mesh: Mesh,
+) -> Iterator[Placement]:
     fixed = {axis for axes in (*kept.dims, kept.partial, kept.barred) for axis in axes} if kept else set()
     units = [free for unit in units if (free := tuple([axis for axis in unit if axis not in fixed]))]
     moved = {axis for unit in units for axis in unit}
@@ -79,7 +123,7 @@ def variations(
         partial = tuple(sorted(layout[_PARTIAL]))
         for through in throughs if partial and kept is None else (0,):
             for form in range(rule.forms):
-                if is_valid(rule, placement := Placement(layout[:_PARTIAL], partial, through, form), mesh, kept):
+                if _fits(rule, placement := Placement(layout[:_PARTIAL], partial, through, form), mesh, kept):
                     yield placement
 
 
@@ -88,7 +132,7 @@ def _insertions(
     unit: Axes,
     factors: Sequence[int],
     may_be_partial: bool,
-    rule: Rule,
+    rule: _Outline,
     mesh: Mesh,
     may_split: bool,
 ) -> Iterator[tuple[Axes, ...]]:

@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Sequence
 
 import hlopass._core as _core
-from hlopass.ir import Module
+from hlopass.ir import Module, Shape
 from hlopass.passes.planning.building import build_graph
 from hlopass.passes.planning.graph import Graph, Use, Value
 from hlopass.passes.planning.menus import Limits, Menus, build_menus, partial_sets
 from hlopass.passes.planning.options import Option, Pricer
-from hlopass.passes.planning.placements import mesh_units, nearest_valid
+from hlopass.passes.planning.placements import Variations, mesh_units, nearest_valid
 from hlopass.passes.planning.propagation import propagate
 from hlopass.passes.planning.stored import read_placements
 from hlopass.sharding import CostModel, Sharding
@@ -38,6 +38,7 @@ class Plan:
             self.options.append(self.pricer.option(node, stored[node]) if node in stored else starts[key])
         self.limits = Limits.of(graph, self.options)
         self.units = mesh_units(graph.mesh, {node.constraint for node in graph.nodes if node.constraint})
+        self._variations = Variations(graph.mesh)
         self._solved: tuple[_core.Problem, list[int]] | None = None
 
     @staticmethod
@@ -54,7 +55,9 @@ class Plan:
     def menus(self, units: Sequence[Axes]) -> Menus:
         """The options within the limits that differ from the present ones in the place of `units` alone."""
         movable = [() if is_stored else tuple(units) for is_stored in self.is_stored]
-        return build_menus(self.graph, self.pricer, self.options, movable, self._throughs, self.limits)
+        return build_menus(
+            self.graph, self.pricer, self._variations, self.options, movable, self._throughs, self.limits
+        )
 
     def problem(self, menus: Menus) -> _core.Problem:
         """The choice among `menus`, for the core."""
@@ -81,8 +84,8 @@ class Plan:
 
     def choose(self, search: bool) -> None:
         """Gives each op the cheapest option between the propagated shardings, and improves on that if `search`."""
-        rows = zip(self.graph.values, self.propagated.values, strict=True)
-        around = [self.pricer.tile(value.shape, Sharding(dims))[0] for value, dims in rows]
+        number = functools.cache(lambda shape, dims: self.pricer.resharder.number(shape, Sharding(dims)))
+        around = list(map(number, [value.shape for value in self.graph.values], self.propagated.values))
         rounds = self.rounds()
         for units in rounds:
             menus = self.menus(units)
@@ -130,6 +133,10 @@ class Plan:
     def sharding(self, value: Value) -> Sharding:
         """The sharding in which an array is made."""
         return self.options[value.node.number].shardings[value.slot]
+
+    def tile(self, value: Value) -> Shape:
+        """The shape that each device holds of an array as it is made."""
+        return self.pricer.resharder.tile(value.shape, self.sharding(value))
 
     def needed(self, use: Use) -> Sharding:
         """The sharding in which an array is handed on."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hlopass.ir import HloError, Module
+from hlopass.ir.names import PARTITIONED
 from hlopass.passes.base import Pass
 from hlopass.sharding import CostModel
-from hlopass.sharding.record import PARTITIONED
 
 
 @dataclass(frozen=True, kw_only=True)

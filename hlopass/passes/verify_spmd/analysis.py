@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hlopass.ir import Computation, HloError, Instruction, Module
 from hlopass.ir.collectives import collective_kind
-from hlopass.ir.names import MANUAL, MARKER_TARGETS
+from hlopass.ir.names import MANUAL, MARKER_TARGETS, PARTITIONED
 from hlopass.passes.verify_spmd import linearity, packs
 from hlopass.passes.verify_spmd.boundary import Boundary
 from hlopass.passes.verify_spmd.collectives import CollectiveOps
@@ -15,7 +15,6 @@ from hlopass.passes.verify_spmd.devices import Devices, Grouping, first_split
 from hlopass.passes.verify_spmd.exchanges import Exchanges
 from hlopass.passes.verify_spmd.facts import PARTIAL, Fact, Value, either
 from hlopass.passes.verify_spmd.local import LocalOps
-from hlopass.sharding.record import PARTITIONED
 
 _IDENTITIES = frozenset(("async-update", "domain", "opt-barrier", "tuple"))
 _IDENTITY_TARGETS = frozenset(("Sharding", *MARKER_TARGETS))
