@@ -1,6 +1,7 @@
 #include "router.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 #include <stdexcept>
@@ -9,6 +10,11 @@ namespace hlopass {
 
 // Each round of an exchange lists every device in the module. One that lists very many is a last resort.
 constexpr double kManyPairs = 1024, kLastResort = 100;
+
+// The most tiles of size `other` that one of size `own` meets.
+static int64_t Overlaps(int64_t own, int64_t other) {
+  return own && other ? (own + other - 1) / other + (own % other && other % own) : 1;
+}
 
 Router::Router(Ints primes, Doubles latencies, Doubles bandwidths, double local_seconds)
     : primes_(std::move(primes)),
@@ -93,7 +99,9 @@ std::vector<Router::Price> Router::Prices(int from, int to, std::vector<Steps>* 
   // One collective, with nothing thrown away after it, cannot be beaten.
   auto moving = std::find_if(direct.begin(), direct.end(), [](const Step& step) { return step.kind > kMask; });
   bool is_best = moving == direct.end() || moving + 1 == direct.end() || moving[1].kind == kMask;
-  if (offer(direct) && (is_best || devices_ > kManyPairs)) return prices;
+  if (offer(direct) && is_best) return prices;
+  if (std::optional<Steps> shuffling = ShufflingRoute(source, target)) offer(*shuffling);
+  if (!prices.empty() && devices_ > kManyPairs) return prices;
   for (const Steps& steps : ExchangingRoutes(source, target, primes_)) offer(steps);
   return prices;
 }
@@ -109,19 +117,29 @@ bool Router::Charge(const Sizes& sizes, const Layout& before, const Step& step, 
   if (step.kind <= kMask) return price.latency += local_seconds_, true;
   double received = 1, collectives = 1;
   if (step.kind == kExchange) {
-    // A round for each old tile that a new one overlaps. For uneven tiles that is an upper bound.
+    // A round for each old tile that a new one overlaps, or for each device that a holder serves if those are more.
+    // For uneven tiles that is an estimate, and seldom too low.
+    double served = 1;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
-      int64_t old_tile = std::max<int64_t>(Tile(sizes[dim], before[dim]), 1), tile = Tile(sizes[dim], step.after[dim]);
-      int64_t pieces = (tile + old_tile - 1) / old_tile + (tile % old_tile && old_tile % tile);
-      pieces = std::min(pieces, Count(before[dim]));
-      collectives *= pieces, received *= pieces * std::min(tile, old_tile);
+      if (before[dim] == step.after[dim]) {
+        received *= Tile(sizes[dim], before[dim]);
+        continue;
+      }
+      int64_t old_tile = Tile(sizes[dim], before[dim]), tile = Tile(sizes[dim], step.after[dim]);
+      int64_t old_count = Count(before[dim]), count = Count(step.after[dim]);
+      collectives *= std::min(Overlaps(tile, old_tile), old_count), received *= std::min(tile, old_tile);
+      served = served * std::min(Overlaps(old_tile, tile), count) * old_count / count;
     }
+    collectives = std::max(collectives, std::ceil(served - 1e-9)), received *= collectives;
     if (collectives * devices_ > kManyPairs) received *= kLastResort;
   } else {
+    double growth = 1;
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       const AxisList& fine = std::max(before[dim], step.after[dim]);
       received *= Tile(sizes[dim], fine) * (Count(fine) / Count(before[dim]));
+      growth = growth * Count(before[dim]) / Count(step.after[dim]);
     }
+    if (step.kind == kAllToAll && growth > 1.5) received *= growth, collectives = 2;  // it gathers too
     received *= step.kind == kAllGather ? group - 1 : (1 - 1.0 / group) * (step.kind == kAllReduce ? 2 : 1);
   }
   double latency = 0, bandwidth = std::numeric_limits<double>::infinity();

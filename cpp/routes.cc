@@ -1,7 +1,6 @@
 #include "routes.h"
 
 #include <algorithm>
-#include <optional>
 
 namespace hlopass {
 namespace {
@@ -58,6 +57,21 @@ class Route {
     }
     std::sort(moved.begin(), moved.end());
     if (!moved.empty()) steps.push_back({kExchange, dims = after, moved});
+  }
+
+  // One step in which all misplaced axes leave: an all-to-all of those that have a place, and an all-gather of the
+  // others. Gathering first would send more, and the axes cannot leave in two steps if a gathered one is minor.
+  bool ShuffleAndGather() {
+    AxisList leaving, arriving;
+    for (int dim = 0; dim < rank(); ++dim) leaving += dims[dim].substr(Shared(dim));
+    Layout after = dims;
+    for (int dim = 0; dim < rank(); ++dim) {
+      AxisList missing = Missing(dim), axes = missing.substr(0, missing.find_first_not_of(leaving));
+      after[dim] = dims[dim].substr(0, Shared(dim)) + axes, arriving += axes;
+    }
+    if (arriving.empty()) return false;
+    steps.push_back({kAllToAll, dims = after, leaving});
+    return true;
   }
 
   // Goes the rest of the way by group collectives.
@@ -170,6 +184,12 @@ std::optional<Layout> Relabelled(const Layout& source, const Layout& goal, const
 }  // namespace
 
 Steps DirectRoute(const Sharding& source, const Sharding& target) { return Route(source, target).Finish(); }
+
+std::optional<Steps> ShufflingRoute(const Sharding& source, const Sharding& target) {
+  Route route(source, target);
+  route.Advance(), route.AllReduce(), route.Advance();
+  return route.ShuffleAndGather() ? std::optional(route.Finish()) : std::nullopt;
+}
 
 std::vector<Steps> ExchangingRoutes(const Sharding& source, const Sharding& target, const Ints& primes) {
   std::vector<Steps> found;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "graph.h"
@@ -32,6 +33,9 @@ using Steps = std::vector<Step>;
 
 // Slices and XLA's group collectives alone. Uneven tiles may not nest along it.
 Steps DirectRoute(const Sharding& source, const Sharding& target);
+
+// The same, but an all-to-all also takes away axes that no dimension gets.
+std::optional<Steps> ShufflingRoute(const Sharding& source, const Sharding& target);
 
 // Routes with a block exchange. The last works for any sizes.
 std::vector<Steps> ExchangingRoutes(const Sharding& source, const Sharding& target, const Ints& primes);

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlopass.ir import Builder, Computation, Instruction, Message, Module
-from hlopass.ir.collectives import KINDS
+from hlopass.ir.collectives import KINDS, device_groups
 from hlopass.passes.base import Pass
 from hlopass.sharding.builder import CAUSE
 
-_JOINED = ("all-reduce", "reduce-scatter", "all-gather")
+# Gradients can all wait for the last one, and weights can all come with the first.
+_JOINED_LATE, _JOINED_EARLY = ("all-reduce", "reduce-scatter"), ("all-to-all", "all-gather")
 _WAITED_FOR = frozenset((*KINDS, "while", "conditional", "call"))
 _NOT_STORED = frozenset(("parameter", "broadcast", "iota", "constant", "get-tuple-element"))
 _FREE_BYTES = 4096
@@ -25,6 +26,7 @@ class CombineCollectives(Pass):
 
     They must have the same devices, type and combiner, and at most `small-bytes` each. Their arrays
     are packed into one, of at most `max-bytes` and no larger than the largest that the computation makes.
+    Permutes stay apart.
     """
 
     name: ClassVar[str] = "combine-collectives"
@@ -36,16 +38,15 @@ class CombineCollectives(Pass):
         changed = False
         for computation in module.computations:
             ops = computation.ordered()
-            found = [op for op in ops if op.opcode in _JOINED and self._is_small(op)]
+            found = [op for op in ops if op.opcode in _JOINED_LATE + _JOINED_EARLY and self._is_small(op)]
             if len(found) < 2:
                 continue
             stored = {op.shape for op in ops if op.opcode not in _NOT_STORED}
             limit = min(self.max_bytes, max([_FREE_BYTES, *[shape.bytes for shape in stored if not shape.is_tuple]]))
-            # Gradients can all wait for the last one, and weights can all come with the first.
             for from_end in (True, False):
-                small = [op for op in found if (op.opcode != "all-gather") == from_end]
+                small = [op for op in found if (op.opcode in _JOINED_LATE) == from_end]
                 for group in _groups(small, _levels(computation, from_end), limit) if len(small) > 1 else ():
-                    _join(group, computation)
+                    _join(group, computation, module)
                     changed = True
         return changed
 
@@ -90,16 +91,17 @@ def _levels(computation: Computation, from_end: bool) -> dict[Instruction, int]:
     return levels
 
 
-def _join(group: list[Instruction], computation: Computation) -> None:
+def _join(group: list[Instruction], computation: Computation, module: Module) -> None:
     """Packs the arrays side by side, with a row for each device. XLA's CPU backend cannot compile the tuple forms."""
     largest = max(group, key=_bytes)
-    builder, before, after = Builder(computation, largest.metadata), largest.operands[0].shape.size, largest.shape.size
-    parts = [_to_rows(builder, op, max(before // after, 1)) for op in group]
+    builder, kind = Builder(computation, largest.metadata), largest.opcode
+    devices = len(device_groups(largest, module.num_partitions, module.replica_count)[0])
+    sent = devices if kind in ("reduce-scatter", "all-to-all") else 1
+    received = devices if kind in ("all-gather", "all-to-all") else 1
+    parts = [_to_rows(builder, op, sent) for op in group]
     packed = builder.concatenate(parts, 1)
     attrs = largest.attrs.replace(dimensions=[0]) if largest.attrs.dimensions else largest.attrs
-    joined = builder.op(
-        largest.opcode, packed.shape.with_dim(0, max(after // before, 1)), [packed], attrs, largest.called
-    )
+    joined = builder.op(kind, packed.shape.with_dim(0, received), [packed], attrs, largest.called)
     joined.frontend = {CAUSE: f"{largest.frontend[CAUSE]}; combined with {len(group) - 1} more"}
     spans = itertools.pairwise(itertools.accumulate([part.shape.dims[1] for part in parts], initial=0))
     for op, span in zip(group, spans, strict=True):

@@ -210,17 +210,22 @@ class SpmdBuilder(Builder):
         return self.reshape(self.transpose(swapped, order), dims)
 
     def shuffle(self, tile: Instruction, split: Mapping[int, Axes], joined: Mapping[int, Axes]) -> Instruction:
-        """One all-to-all that takes axes from some dimensions and gives them, in any order, to others."""
+        """One all-to-all that takes axes from some dimensions and gives them, in any order, to others.
+
+        Those that no dimension gets are gathered afterwards.
+        """
         axes, primes, dims = sum(split.values(), ()), self.mesh.primes, list(tile.shape.dims)
+        gathered = tuple([axis for own in joined.values() for axis in own if axis not in axes])
         for dim, own in split.items():
             dims[dim] //= self.mesh.count(own)
-        sizes = {~axis: primes[axis] for axis in axes} | dict(enumerate(dims))
+        sizes = {~axis: primes[axis] for axis in gathered + axes} | dict(enumerate(dims))
         sent, received = (
             [d for dim in range(len(dims)) for d in (*[~a for a in side.get(dim, ())], dim)] for side in (split, joined)
         )
-        digits = self.transpose(self.reshape(tile, [sizes[d] for d in sent]), list(map(sent.index, sizes)))
-        flat = self._collective("all-to-all", self.reshape(digits, [tile.shape.size]), [tile.shape.size], axes, (0,))
-        digits = self.transpose(self.reshape(flat, digits.shape.dims), list(map(list(sizes).index, received)))
+        order = [sent.index(digit) for digit in list(sizes)[len(gathered) :]]
+        flat = self.reshape(self.transpose(self.reshape(tile, [sizes[d] for d in sent]), order), [tile.shape.size])
+        flat = self.all_gather(self._collective("all-to-all", flat, flat.shape.dims, axes, (0,)), 0, gathered)
+        digits = self.transpose(self.reshape(flat, list(sizes.values())), list(map(list(sizes).index, received)))
         return self.reshape(digits, [size * self.mesh.count(joined.get(dim, ())) for dim, size in enumerate(dims)])
 
     def permute(self, tile: Instruction, axes: Axes, pairs: Sequence[tuple[int, int]]) -> Instruction:

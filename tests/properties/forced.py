@@ -49,19 +49,19 @@ def force(module, op, rule, placement, mesh, turn=0):
             copies[old] = builder.computation.add_copy(old, tuple(copies[operand] for operand in old.operands))
             continue
         wholes = [leaf for operand in rule.inputs(op) for leaf in builder.leaves(copies[operand])]
-        tiles = [_cut(builder, *pair, turn) for pair in zip(wholes, shardings[: len(wholes)], strict=True)]
+        tiles = [cut(builder, *pair, turn) for pair in zip(wholes, shardings[: len(wholes)], strict=True)]
         outputs = list(zip(op.shape.leaves, shardings[len(wholes) :], strict=True))
         shapes, first = [sharding.tile(shape, mesh) for shape, sharding in outputs], len(builder.computation)
         results = rule.emit(Site(op, rule, placement, builder, tiles, shapes))
         assert [result.shape.plain for result in results] == shapes
-        sent = _sent(builder.computation.ordered()[first:], mesh.size)
-        joined = [_join(builder, tile, *output) for tile, output in zip(results, outputs, strict=True)]
+        traffic = sent(builder.computation.ordered()[first:], mesh.size)
+        joined = [join(builder, tile, *output) for tile, output in zip(results, outputs, strict=True)]
         copies[op] = builder.pack(op.shape, iter(joined))
     builder.computation.root = copies[module.entry.root]
-    return _replicated_module(module.name, builder.computation, mesh), sent
+    return replicated_module(module.name, builder.computation, mesh), traffic
 
 
-def _cut(builder, whole, sharding, turn):
+def cut(builder, whole, sharding, turn):
     shape, mesh, tile = whole.shape, builder.mesh, whole
     for dim, axes in enumerate(sharding.dims):
         if axes:
@@ -78,21 +78,21 @@ def _cut(builder, whole, sharding, turn):
     return builder.select(is_second, builder.unary("negate", tile), builder.binary("add", part, part))
 
 
-def _join(builder, tile, shape, sharding):
+def join(builder, tile, shape, sharding):
     tile = builder.all_reduce(tile, sharding.partial, sharding.combiner)
     for dim, axes in enumerate(sharding.dims):
         tile = builder.slice_dim(builder.all_gather(tile, dim, axes), dim, 0, shape.dims[dim])
     return tile
 
 
-def _sent(instructions, devices):
+def sent(instructions, devices):
     """A conditional counts as its dearest branch."""
     total, count = 0, 0
     for instruction in instructions:
         if CAUSE in instruction.frontend:
             total, count = total + bytes_received(instruction, devices), count + 1
         elif instruction.opcode == "conditional":
-            most_bytes, most = map(max, zip(*[_sent(branch, devices) for branch in instruction.called], strict=True))
+            most_bytes, most = map(max, zip(*[sent(branch, devices) for branch in instruction.called], strict=True))
             total, count = total + most_bytes, count + most
     return total, count
 
@@ -109,7 +109,7 @@ def annotate(instruction, mesh, sharding_of):
     instruction.sharding = join_messages(leaves, instruction.shape)
 
 
-def _replicated_module(name, entry, mesh):
+def replicated_module(name, entry, mesh):
     for port in (*entry.parameters, entry.root):
         annotate(port, mesh, lambda shape: Sharding.replicated(shape.rank))
     module = Module(name, entry)

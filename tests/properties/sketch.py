@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 
 from hlopass.ir import Builder, Computation, Instruction, Module, Shape
 from hlopass.sharding import Mesh, Sharding
+
+SEED = int(os.environ.get("HLOPASS_SEED", "0"))
 
 FLOATS = ("f32", "bf16", "f16", "f64")
 INTEGERS = ("s32", "u32", "s64", "s8", "u8", "s16", "u16", "u64")

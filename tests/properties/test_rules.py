@@ -7,11 +7,8 @@ The long profile takes that many examples for each generator and test, and repor
 failure prints its module.
 """
 
-import os
-
 import pytest
-from hypothesis import Phase, given, note, seed, settings
-from hypothesis import strategies as st
+from hypothesis import note
 
 from hlopass.backend.equivalence import check_equivalent
 from hlopass.ir import Builder, to_text, verify
@@ -20,39 +17,9 @@ from hlopass.passes.manager import run_passes
 from hlopass.rules.registry import rule_class, special_rules, tables
 from hlopass.sharding import set_mesh
 from tests.properties.forced import annotate, draw_placement, force, promised
-from tests.properties.sketch import Sketch, generators
-
-EXAMPLES = int(os.environ.get("HLOPASS_EXAMPLES", "3"))
-SEED = int(os.environ.get("HLOPASS_SEED", "0"))
-SHRINKS = os.environ.get("HLOPASS_SHRINK", "1") != "0"
+from tests.properties.sketch import SEED, generators
 
 pytestmark = pytest.mark.filterwarnings("ignore:no output of .* was ever finite", "ignore:no rule for")
-
-
-@pytest.fixture
-def for_examples(record_property):
-    """Runs `check(sketch)` on the profile's examples."""
-
-    def run(check):
-        ran = 0
-
-        @seed(SEED)
-        @settings(
-            max_examples=EXAMPLES + 1,  # the first takes every choice's first option
-            database=None,
-            report_multiple_bugs=False,
-            phases=[Phase.generate, *[Phase.shrink] * SHRINKS],
-        )
-        @given(st.data())
-        def example(data):
-            nonlocal ran
-            check(Sketch(data.draw))
-            ran += 1
-
-        example()
-        record_property("examples", ran)
-
-    return run
 
 
 def test_every_rule_has_a_generator():

@@ -9,7 +9,7 @@ import itertools
 
 from hlopass.ir import Instruction
 
-_KINDS = ("all-gather", "all-reduce", "reduce-scatter")
+_KINDS = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter")
 
 
 def is_pack(op: Instruction) -> bool:
