@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from hlopass.ir import Builder, Computation, Instruction, Message, Module
-from hlopass.ir.collectives import KINDS, device_groups
+from hlopass.ir.collectives import KINDS
 from hlopass.passes.base import Pass
 from hlopass.sharding.builder import CAUSE
 
@@ -26,7 +26,7 @@ class CombineCollectives(Pass):
 
     They must have the same devices, type and combiner, and at most `small-bytes` each. Their arrays
     are packed into one, of at most `max-bytes` and no larger than the largest that the computation makes.
-    Permutes stay apart.
+    All-to-alls must also have the same shape, and permutes stay apart.
     """
 
     name: ClassVar[str] = "combine-collectives"
@@ -46,12 +46,14 @@ class CombineCollectives(Pass):
             for from_end in (True, False):
                 small = [op for op in found if (op.opcode in _JOINED_LATE) == from_end]
                 for group in _groups(small, _levels(computation, from_end), limit) if len(small) > 1 else ():
-                    _join(group, computation, module)
+                    (_stack if group[0].opcode == "all-to-all" else _pack)(group, computation)
                     changed = True
         return changed
 
     def _is_small(self, op: Instruction) -> bool:
-        return CAUSE in op.frontend and not op.shape.is_tuple and not op.after and _bytes(op) <= self.small_bytes
+        if op.shape.is_tuple or op.after or (op.opcode == "all-to-all" and op.shape.rank < 2):
+            return False
+        return CAUSE in op.frontend and _bytes(op) <= self.small_bytes
 
 
 def _bytes(op: Instruction) -> int:
@@ -62,7 +64,8 @@ def _groups(ops: Iterable[Instruction], levels: dict[Instruction, int], limit: i
     groups: list[list[Instruction]] = []
     filling: dict[Hashable, tuple[list[Instruction], int]] = {}
     for op in ops:
-        key = (op.opcode, levels[op], _devices(op.attrs), op.called, op.shape.dtype)
+        alike = (op.shape, op.attrs.dimensions) if op.opcode == "all-to-all" else op.shape.dtype
+        key = (op.opcode, levels[op], _devices(op.attrs), op.called, alike)
         group, size = filling.get(key) or ([], limit + 1)
         if size + _bytes(op) > limit:
             group, size = [], 0
@@ -91,22 +94,37 @@ def _levels(computation: Computation, from_end: bool) -> dict[Instruction, int]:
     return levels
 
 
-def _join(group: list[Instruction], computation: Computation, module: Module) -> None:
+def _pack(group: list[Instruction], computation: Computation) -> None:
     """Packs the arrays side by side, with a row for each device. XLA's CPU backend cannot compile the tuple forms."""
     largest = max(group, key=_bytes)
-    builder, kind = Builder(computation, largest.metadata), largest.opcode
-    devices = len(device_groups(largest, module.num_partitions, module.replica_count)[0])
-    sent = devices if kind in ("reduce-scatter", "all-to-all") else 1
-    received = devices if kind in ("all-gather", "all-to-all") else 1
-    parts = [_to_rows(builder, op, sent) for op in group]
+    builder, before, after = Builder(computation, largest.metadata), largest.operands[0].shape.size, largest.shape.size
+    parts = [_to_rows(builder, op, max(before // after, 1)) for op in group]
     packed = builder.concatenate(parts, 1)
     attrs = largest.attrs.replace(dimensions=[0]) if largest.attrs.dimensions else largest.attrs
-    joined = builder.op(kind, packed.shape.with_dim(0, received), [packed], attrs, largest.called)
-    joined.frontend = {CAUSE: f"{largest.frontend[CAUSE]}; combined with {len(group) - 1} more"}
+    joined = builder.op(
+        largest.opcode, packed.shape.with_dim(0, max(after // before, 1)), [packed], attrs, largest.called
+    )
+    joined.frontend = _cause(largest, len(group))
     spans = itertools.pairwise(itertools.accumulate([part.shape.dims[1] for part in parts], initial=0))
     for op, span in zip(group, spans, strict=True):
         builder.metadata = op.metadata
         computation.replace(op, _from_rows(builder, builder.slice_dim(joined, 1, *span), op))
+
+
+def _stack(group: list[Instruction], computation: Computation) -> None:
+    """Joins equal all-to-alls along a dimension that they do not exchange."""
+    first = group[0]
+    builder, dim = Builder(computation, first.metadata), int(first.attrs.dimensions == (0,))
+    stacked, size = builder.concatenate([op.operands[0] for op in group], dim), first.shape.dims[dim]
+    joined = builder.op(first.opcode, stacked.shape, [stacked], first.attrs)
+    joined.frontend = _cause(first, len(group))
+    for number, op in enumerate(group):
+        builder.metadata = op.metadata
+        computation.replace(op, builder.slice_dim(joined, dim, number * size, (number + 1) * size))
+
+
+def _cause(named: Instruction, count: int) -> dict[str, str]:
+    return {CAUSE: f"{named.frontend[CAUSE]}; combined with {count - 1} more"}
 
 
 def _to_rows(builder: Builder, op: Instruction, rows: int) -> Instruction:

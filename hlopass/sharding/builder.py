@@ -223,8 +223,8 @@ class SpmdBuilder(Builder):
             [d for dim in range(len(dims)) for d in (*[~a for a in side.get(dim, ())], dim)] for side in (split, joined)
         )
         order = [sent.index(digit) for digit in list(sizes)[len(gathered) :]]
-        flat = self.reshape(self.transpose(self.reshape(tile, [sizes[d] for d in sent]), order), [tile.shape.size])
-        flat = self.all_gather(self._collective("all-to-all", flat, flat.shape.dims, axes, (0,)), 0, gathered)
+        flat = self.reshape(self.transpose(self.reshape(tile, [sizes[d] for d in sent]), order), [1, tile.shape.size])
+        flat = self.all_gather(self._collective("all-to-all", flat, flat.shape.dims, axes, (1,)), 0, gathered)
         digits = self.transpose(self.reshape(flat, list(sizes.values())), list(map(list(sizes).index, received)))
         return self.reshape(digits, [size * self.mesh.count(joined.get(dim, ())) for dim, size in enumerate(dims)])
 

@@ -110,10 +110,7 @@ class Analysis:
 
     def _packed(self, run: _Run, collective: Instruction, part: Instruction) -> Value:
         self._check_partials(run, collective, self._values[part], collective.opcode)
-        results = self._collectives.results(collective, collective.opcode, self._values[part])
-        if collective.opcode == "all-to-all":  # a flat row does not show which of its dimensions an axis cuts
-            return [fact.with_roles(role * (role == PARTIAL) for role in fact.roles) for fact in results]
-        return results
+        return self._collectives.results(collective, collective.opcode, self._values[part])
 
     def _check_partials(self, run: _Run, op: Instruction, operands: Value, kind: str | None) -> None:
         for index, operand in enumerate(operands):

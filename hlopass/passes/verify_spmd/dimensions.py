@@ -52,6 +52,7 @@ def _reshape(op: Instruction) -> Targets:
     row = [cuts(*[dim for dim, before in enumerate(new[:-1]) if before == rows]) for rows in old[:-1]]
     source = op.operands[0]
     source = source.operands[0] if source.opcode == "transpose" else source
+    source = source.operands[0] if source.opcode == "slice" else source  # of a pack
     if source.opcode == "all-to-all":  # the received parts are minor to any axes that already cut their dimension
         row = [role or cuts(sum(before < rows for before in new) - 1) for role, rows in zip(row, old, strict=False)]
     return [row]

@@ -33,11 +33,14 @@ def part_of(op: Instruction) -> tuple[Instruction, Instruction] | None:
 
 
 def _sliced_part(op: Instruction) -> Instruction | None:
-    if op.opcode != "slice" or op.shape.rank != 2 or (collective := op.operands[0]).opcode not in _KINDS:
+    if op.opcode != "slice" or (collective := op.operands[0]).opcode not in _KINDS:
         return None
-    joined, columns = collective.operands[0], op.attrs.slice_dimensions[1]
-    is_by_rows = collective.attrs.dimensions in ((), (0,)) and op.shape.dims[0] == collective.shape.dims[0]
-    if joined.opcode != "concatenate" or joined.attrs.dimensions != (1,) or not is_by_rows or columns.stride != 1:
+    joined = collective.operands[0]
+    if joined.opcode != "concatenate" or joined.attrs.dimensions == collective.attrs.dimensions:
         return None
-    spans = itertools.pairwise(itertools.accumulate([part.shape.dims[1] for part in joined.operands], initial=0))
-    return dict(zip(spans, joined.operands, strict=True)).get((columns.start, columns.limit))
+    [dim] = joined.attrs.dimensions
+    taken = op.attrs.slice_dimensions[dim]
+    if op.shape.with_dim(dim, joined.shape.dims[dim]) is not collective.shape.plain or taken.stride != 1:
+        return None
+    spans = itertools.pairwise(itertools.accumulate([part.shape.dims[dim] for part in joined.operands], initial=0))
+    return dict(zip(spans, joined.operands, strict=True)).get((taken.start, taken.limit))
