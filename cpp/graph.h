@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <vector>
 
@@ -12,6 +13,8 @@ using std::size_t;
 using Ints = std::vector<int>;
 using Sizes = std::vector<int64_t>;
 using Doubles = std::vector<double>;
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // Where a value meets a node. A node's slots are its rule's operands and then its results.
 struct Port {

@@ -14,7 +14,8 @@ namespace {
 template <typename Struct, typename... Fields>
 std::vector<Struct> FromTuples(std::vector<std::tuple<Fields...>> rows) {
   std::vector<Struct> structs;
-  for (auto& row : rows) structs.push_back(std::apply([](auto&... fields) { return Struct{std::move(fields)...}; }, row));
+  for (auto& row : rows)
+    structs.push_back(std::apply([](auto&... fields) { return Struct{std::move(fields)...}; }, row));
   return structs;
 }
 
@@ -28,10 +29,11 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Graph>(module, "Graph").def(py::init<int, const Ints&, const Ints&>());
 
   module.def("propagate", [](const Graph& graph, const Ints& primes, RuleRows rules, const Ints& node_rules,
-                             ConstraintRows constraints, const Ints& node_constraints,
-                             const std::vector<Sizes>& shapes, const Ints& value_shapes) {
-    Propagated result = Propagate(graph, primes, FromTuples<Rule>(std::move(rules)), node_rules,
-                                  FromTuples<Constraint>(std::move(constraints)), node_constraints, shapes, value_shapes);
+                             ConstraintRows constraints, const Ints& node_constraints, const std::vector<Sizes>& shapes,
+                             const Ints& value_shapes) {
+    Propagated result =
+        Propagate(graph, primes, FromTuples<Rule>(std::move(rules)), node_rules,
+                  FromTuples<Constraint>(std::move(constraints)), node_constraints, shapes, value_shapes);
     return std::make_tuple(result.table, result.nodes, result.values);
   });
 
@@ -70,8 +72,8 @@ PYBIND11_MODULE(_core, module) {
              problem.rents = std::move(rents), problem.copy_rents = std::move(copy_rents);
            })
       .def("search",
-           [](Problem& problem, const Ints& start, int max_sweeps, size_t favourites) {
-             Found found = Search(problem, start, max_sweeps, favourites);
+           [](Problem& problem, const Ints& start, size_t favourites) {
+             Found found = Search(problem, start, favourites);
              return std::make_tuple(found.labels, found.bound, found.favourites);
            })
       .def("seconds", [](Problem& problem, const Ints& labels) { return Plan(problem, labels).Seconds(); })

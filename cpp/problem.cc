@@ -1,12 +1,9 @@
 #include "problem.h"
 
 #include <algorithm>
-#include <limits>
 #include <stdexcept>
 
 namespace hlopass {
-
-constexpr double kNever = std::numeric_limits<double>::infinity();
 
 Problem::Problem(const Graph& graph, std::vector<Menu> menus, Ints node_menus, Doubles node_trips, Doubles value_bytes,
                  Doubles value_trips, Router& router)

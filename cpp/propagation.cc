@@ -97,7 +97,8 @@ class Propagation {
       for (size_t dim = 0; dim < value.dims.size() && !constraint.axes.empty(); ++dim) {
         const Ints& factors = Factors(source, dim);
         if (factors.empty() || constraint.priorities[factors.back()] != priority_) continue;
-        for (int f : factors) value.dims[dim].insert(value.dims[dim].end(), constraint.axes[f].begin(), constraint.axes[f].end());
+        for (int f : factors)
+          value.dims[dim].insert(value.dims[dim].end(), constraint.axes[f].begin(), constraint.axes[f].end());
       }
     }
   }
@@ -149,7 +150,8 @@ class Propagation {
           if (is_whole && !Has(rule.even, f)) {
             offer = axes, left = 0;
           } else {
-            for (; at < axes.size() && left % primes_[axes[at]] == 0; left /= primes_[axes[at++]]) offer.push_back(axes[at]);
+            for (; at < axes.size() && left % primes_[axes[at]] == 0; left /= primes_[axes[at++]])
+              offer.push_back(axes[at]);
           }
           bool is_open = constraint.axes.empty() || (constraint.open[f] && constraint.priorities[f] <= priority_);
           if (is_open && rule.sizes[f] > 1 && !Has(rule.costly, f)) Extend(factors[f], offer, taken);

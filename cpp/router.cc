@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
 #include <stdexcept>
 
@@ -42,7 +41,7 @@ double Router::Seconds(double bytes, int from, int to) {
     if (shared.empty()) shared = Prices(from, to, nullptr);
     prices = &shared;
   }
-  double least = std::numeric_limits<double>::infinity();
+  double least = kNever;
   for (const Price& price : *prices) least = std::min(least, price.Seconds(bytes));
   return least;
 }
@@ -142,8 +141,9 @@ bool Router::Charge(const Sizes& sizes, const Layout& before, const Step& step, 
     if (step.kind == kAllToAll && growth > 1.5) received *= growth, collectives = 2;  // it gathers too
     received *= step.kind == kAllGather ? group - 1 : (1 - 1.0 / group) * (step.kind == kAllReduce ? 2 : 1);
   }
-  double latency = 0, bandwidth = std::numeric_limits<double>::infinity();
-  for (char axis : step.axes) latency = std::max(latency, latencies_[axis]), bandwidth = std::min(bandwidth, bandwidths_[axis]);
+  double latency = 0, bandwidth = kNever;
+  for (char axis : step.axes)
+    latency = std::max(latency, latencies_[axis]), bandwidth = std::min(bandwidth, bandwidths_[axis]);
   price.latency += latency * collectives, price.per_byte += received / bandwidth;
   return true;
 }
@@ -156,7 +156,8 @@ int64_t Router::Count(const AxisList& axes) const {
 
 double Router::Volume(const Sizes& sizes, const Layout& dims) const {
   double volume = 1;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) volume *= dims[dim].empty() ? sizes[dim] : Tile(sizes[dim], dims[dim]);
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
+    volume *= dims[dim].empty() ? sizes[dim] : Tile(sizes[dim], dims[dim]);
   return volume;
 }
 

@@ -132,7 +132,8 @@ class Route {
       moved = arriving;
     }
     if (moved.empty()) return false;
-    for (int dim = 0; dim < rank(); ++dim) dims[dim] = Filter(dims[dim], moved, false) + Filter(Missing(dim), moved, true);
+    for (int dim = 0; dim < rank(); ++dim)
+      dims[dim] = Filter(dims[dim], moved, false) + Filter(Missing(dim), moved, true);
     steps.push_back({kAllToAll, dims, moved});
     return true;
   }
@@ -142,7 +143,8 @@ class Route {
     AxisList wanted = Joined(goal_);
     int first = -1;
     for (int dim = 0; dim < rank(); ++dim) {
-      AxisList misplaced = dims[dim].substr(Shared(dim)), unwanted = misplaced.substr(misplaced.find_last_of(wanted) + 1);
+      AxisList misplaced = dims[dim].substr(Shared(dim)),
+               unwanted = misplaced.substr(misplaced.find_last_of(wanted) + 1);
       if (!unwanted.empty()) return void(Take(kAllGather, unwanted, -1, dim));
       if (!misplaced.empty() && first < 0) first = dim;
     }
@@ -166,7 +168,8 @@ class Route {
 std::optional<Layout> Relabelled(const Layout& source, const Layout& goal, const Ints& primes) {
   Layout dims(source.size()), lacking = source;
   auto place = [&](size_t dim, char axis) {
-    auto like = std::find_if(lacking[dim].begin(), lacking[dim].end(), [&](char a) { return primes[a] == primes[axis]; });
+    auto like =
+        std::find_if(lacking[dim].begin(), lacking[dim].end(), [&](char a) { return primes[a] == primes[axis]; });
     if (like == lacking[dim].end()) return false;
     lacking[dim].erase(like), dims[dim] += axis;
     return true;

@@ -1,288 +1,46 @@
-// Message passing needs costs that each involve two variables. A value with several readers therefore
-// gets a variable of its own, a hub: the one sharding that it is brought to, and that each reader
-// starts from. That is close to the exact cost, by which `Plan` judges every proposal.
 #include "search.h"
 
 #include <algorithm>
-#include <array>
-#include <deque>
-#include <limits>
-#include <numeric>
-#include <tuple>
 
+#include "field.h"
 #include "plan.h"
 
 namespace hlopass {
 namespace {
 
-constexpr double kNever = std::numeric_limits<double>::infinity();
-constexpr int kSweepsPerProposal = 2;
-constexpr int kPatience = 4;        // proposals in a row that save next to nothing
-constexpr int kFewLabels = 500;     // in the whole graph: each then gets a proposal of its own
-constexpr int kSweepsWithLabel = 4;
-constexpr double kProgress = 1e-4;  // of the total
-
-// The distinct shardings that one slot of a variable can have, and which of them each label gives.
-struct Domain {
-  int shardings;
-  Ints index;
-};
-
-// One end of an edge.
-struct End {
-  int variable;
-  const Domain* domain;
-  Doubles message;  // what the other end last sent here, by sharding
-};
-
-// For each end of an edge, the costs with a row for each of its shardings.
-using Matrix = std::array<Doubles, 2>;
-
-struct Edge {
-  End ends[2];           // the maker and the reader
-  const Matrix* costs;
-  double weight;
-};
-
-struct Variable {
-  int node;  // -1 for a hub
-  Doubles costs;
-  std::vector<std::pair<Edge*, int>> edges;  // and which end is this variable
-  double share = 1;                          // of its belief, for each chain through it
-  int label = 0;
-};
-
-class Field {
- public:
-  explicit Field(Problem& problem) : problem_(problem) {
-    const Graph& graph = problem.graph;
-    std::vector<std::vector<Port>> readers(graph.values());
-    Ints variable_of(graph.nodes()), hub_of(graph.values(), -1);
-    for (int node = 0; node < graph.nodes(); ++node) {
-      variable_of[node] = AddVariable(node, problem.menu(node).seconds, problem.node_trips[node]);
-      for (const Port& port : graph.ports[node]) {
-        const Port& source = graph.source[port.value];
-        if (source.node != node || source.slot != port.slot) continue;
-        for (int label = 0; label < problem.labels(node); ++label) {
-          variables_[variable_of[node]].costs[label] += problem.Rent(port.value, problem.sharding(port, label));
-        }
-        readers[port.value] = DistinctReaders(source);
-        if (readers[port.value].size() > 1) hub_of[port.value] = AddVariable(-1, {}, 0);
-      }
-    }
-    for (const Port& source : graph.source) {
-      End from{variable_of[source.node], DomainOf(source), {}};
-      if (int hub = hub_of[source.value]; hub >= 0) {
-        End middle{hub, HubDomain(source, readers[source.value]), {}};
-        variables_[hub].costs.resize(middle.domain->index.size());
-        AddEdge(from, middle, source.value);
-        from = middle;
-      }
-      for (const Port& use : readers[source.value]) AddEdge(from, {variable_of[use.node], DomainOf(use), {}}, use.value);
-    }
-    for (size_t at = 0; at < variables_.size(); ++at) {
-      int later = 0, all = static_cast<int>(variables_[at].edges.size());
-      for (auto [edge, side] : variables_[at].edges) later += edge->ends[1 - side].variable > static_cast<int>(at);
-      variables_[at].share = 1.0 / std::max({later, all - later, 1});
-    }
-  }
-
-  // Returns a lower bound on the cost.
-  double Sweep() {
-    int count = static_cast<int>(variables_.size());
-    double bound = 0;
-    for (int at = 0; at < count; ++at) Send(at, true);
-    for (int at = count - 1; at >= 0; --at) bound += Send(at, false);
-    return bound;
-  }
-
-  // A proposal in which one node has a given label. That breaks ties which the messages leave standing.
-  Ints ProposeWith(int node, int label, double reward) {
-    auto variable = std::find_if(variables_.begin(), variables_.end(), [&](const Variable& v) { return v.node == node; });
-    double &cost = variable->costs[label], kept = cost;
-    cost -= reward;
-    for (int sweep = 0; sweep < kSweepsWithLabel; ++sweep) Sweep();
-    Ints labels = Propose();
-    cost = kept;
-    return labels;
-  }
-
-  std::vector<Ints> Favourites(size_t count) {
-    std::vector<Ints> favourites;
-    for (const Variable& variable : variables_) {
-      if (variable.node < 0) continue;
-      Believe(variable);
-      Ints& labels = favourites.emplace_back(belief_.size());
-      std::iota(labels.begin(), labels.end(), 0);
-      std::stable_sort(labels.begin(), labels.end(), [&](int a, int b) { return belief_[a] < belief_[b]; });
-      labels.resize(std::min(count, labels.size()));
-    }
-    return favourites;
-  }
-
-  // Picks labels in order, each the best given the earlier ones and the messages of the later ones.
-  Ints Propose() {
-    Ints labels(problem_.graph.nodes());
-    for (size_t at = 0; at < variables_.size(); ++at) {
-      Variable& variable = variables_[at];
-      belief_ = variable.costs;
-      for (auto [edge, side] : variable.edges) {
-        const End &own = edge->ends[side], &other = edge->ends[1 - side];
-        size_t fixed = other.domain->index[variables_[other.variable].label];
-        const double* row = &(*edge->costs)[1 - side][fixed * own.message.size()];
-        bool is_later = other.variable > static_cast<int>(at);
-        for (size_t label = 0; label < belief_.size(); ++label) {
-          size_t index = own.domain->index[label];
-          belief_[label] += is_later ? own.message[index] : edge->weight * row[index];
-        }
-      }
-      variable.label = static_cast<int>(std::min_element(belief_.begin(), belief_.end()) - belief_.begin());
-      if (variable.node >= 0) labels[variable.node] = variable.label;
-    }
-    return labels;
-  }
-
- private:
-  int AddVariable(int node, Doubles costs, double trips) {
-    for (double& cost : costs) cost *= trips;
-    variables_.push_back({node, std::move(costs), {}});
-    return static_cast<int>(variables_.size()) - 1;
-  }
-
-  // Leaves out a loop's state that is passed on unchanged, and the second `x` of `x * x`.
-  std::vector<Port> DistinctReaders(const Port& source) {
-    std::vector<Port> distinct;
-    for (const Port& use : problem_.graph.readers[source.value]) {
-      bool is_repeat = !distinct.empty() && distinct.back().node == use.node &&
-                       DomainOf(use)->shardings == DomainOf(distinct.back())->shardings &&
-                       DomainOf(use)->index == DomainOf(distinct.back())->index;
-      if (use.node != source.node && !is_repeat) distinct.push_back(use);
-    }
-    return distinct;
-  }
-
-  Domain MakeDomain(const Ints& by_label) {
-    Ints distinct = by_label, index;
-    std::sort(distinct.begin(), distinct.end());
-    distinct.erase(std::unique(distinct.begin(), distinct.end()), distinct.end());
-    for (int sharding : by_label) {
-      index.push_back(static_cast<int>(std::lower_bound(distinct.begin(), distinct.end(), sharding) - distinct.begin()));
-    }
-    return {sharding_sets_(distinct), index};
-  }
-
-  const Domain* DomainOf(const Port& port) {
-    auto [found, is_new] = domains_.try_emplace({problem_.node_menus[port.node], port.slot});
-    if (is_new) {
-      Ints by_label;
-      for (int label = 0; label < problem_.labels(port.node); ++label) by_label.push_back(problem_.sharding(port, label));
-      found->second = MakeDomain(by_label);
-    }
-    return &found->second;
-  }
-
-  const Domain* HubDomain(const Port& source, const std::vector<Port>& readers) {
-    Ints all = sharding_sets_.items[DomainOf(source)->shardings];
-    for (const Port& use : readers) {
-      int set = DomainOf(use)->shardings;
-      all.insert(all.end(), sharding_sets_.items[set].begin(), sharding_sets_.items[set].end());
-    }
-    std::sort(all.begin(), all.end());
-    all.erase(std::unique(all.begin(), all.end()), all.end());
-    auto [found, is_new] = domains_.try_emplace({-1, sharding_sets_(all)});
-    if (is_new) found->second = MakeDomain(all);
-    return &found->second;
-  }
-
-  void AddEdge(End from, End to, int value) {
-    const Ints &rows = sharding_sets_.items[from.domain->shardings], &columns = sharding_sets_.items[to.domain->shardings];
-    double bytes = problem_.value_bytes[value], weight = problem_.value_trips[value];
-    Matrix& matrix = matrices_[{from.domain->shardings, to.domain->shardings, bytes, problem_.CopyRent(value) / weight}];
-    auto& [costs, transposed] = matrix;
-    for (size_t at = costs.size(); at < rows.size() * columns.size(); ++at) {
-      int source = rows[at / columns.size()], target = columns[at % columns.size()];
-      costs.push_back(source == target ? 0 : problem_.Reshard(bytes, source, target) + problem_.CopyRent(value, target) / weight);
-    }
-    for (size_t at = transposed.size(); at < costs.size(); ++at) {
-      transposed.push_back(costs[at % rows.size() * columns.size() + at / rows.size()]);
-    }
-    if (rows.size() == 1 || columns.size() == 1) {  // one end has no choice, so the cost is the other's alone
-      const End& free = rows.size() == 1 ? to : from;
-      Doubles& own = variables_[free.variable].costs;
-      for (size_t label = 0; label < own.size(); ++label) own[label] += weight * costs[free.domain->index[label]];
-      return;
-    }
-    from.message.resize(rows.size()), to.message.resize(columns.size());
-    Edge& edge = edges_.emplace_back(Edge{{from, to}, &matrix, weight});
-    variables_[from.variable].edges.emplace_back(&edge, 0);
-    variables_[to.variable].edges.emplace_back(&edge, 1);
-  }
-
-  void Believe(const Variable& variable) {
-    belief_ = variable.costs;
-    for (auto [edge, side] : variable.edges) {
-      const End& own = edge->ends[side];
-      for (size_t label = 0; label < belief_.size(); ++label) belief_[label] += own.message[own.domain->index[label]];
-    }
-  }
-
-  // Returns what was taken off the belief and the messages to make their least entries zero.
-  double Send(int at, bool forward) {
-    const Variable& variable = variables_[at];
-    Believe(variable);
-    double taken = *std::min_element(belief_.begin(), belief_.end());
-    for (double& entry : belief_) entry -= taken;
-    for (auto [edge, side] : variable.edges) {
-      End &own = edge->ends[side], &other = edge->ends[1 - side];
-      if ((other.variable > at) != forward) continue;
-      least_.assign(own.message.size(), kNever);
-      for (size_t label = 0; label < belief_.size(); ++label) {
-        int index = own.domain->index[label];
-        least_[index] = std::min(least_[index], variable.share * belief_[label] - own.message[index]);
-      }
-      Doubles& out = other.message;
-      const double *costs = (*edge->costs)[side].data(), weight = edge->weight;
-      size_t count = out.size(), best = std::min_element(least_.begin(), least_.end()) - least_.begin();
-      for (size_t j = 0; j < count; ++j) out[j] = least_[best] + weight * costs[best * count + j];
-      // No cost is negative, so a row that starts above every entry changes none.
-      double ceiling = *std::max_element(out.begin(), out.end());
-      for (size_t i = 0; i < least_.size(); ++i) {
-        const double *row = costs + i * count, base = least_[i];
-        if (i == best || base >= ceiling) continue;
-        for (size_t j = 0; j < count; ++j) out[j] = std::min(out[j], base + weight * row[j]);
-      }
-      double floor = *std::min_element(out.begin(), out.end());
-      for (double& entry : out) entry -= floor;
-      taken += floor;
-    }
-    return taken;
-  }
-
-  Problem& problem_;
-  std::vector<Variable> variables_;
-  std::deque<Edge> edges_;
-  Numbering<Ints> sharding_sets_;
-  std::map<std::pair<int, int>, Domain> domains_;  // by menu and slot; a hub's by -1 and its set
-  std::map<std::tuple<int, int, double, double>, Matrix> matrices_;
-  Doubles belief_, least_;
-};
+// The fractions are of the stake: the cost, less the work that every plan has.
+constexpr int kMaxSweeps = 200;
+constexpr int kSweepsPerProposal = 3;
+constexpr double kTight = 2e-3;      // a gap to the bound that is not worth closing
+constexpr double kFreeWork = 1.5e6;  // labels x sweeps. Messages are slow to settle around a loop, so wait that long.
+constexpr int kPatience = 3;         // after that: proposals in a row that make no progress
+constexpr double kProgress = 3e-4;   // a saving that counts
+constexpr double kRise = 0.02;       // a rise of the bound that counts
+constexpr int kFewLabels = 500;      // in the whole graph: each then gets a proposal of its own
 
 }  // namespace
 
-Found Search(Problem& problem, const Ints& start, int max_sweeps, size_t favourites) {
+Found Search(Problem& problem, const Ints& start, size_t favourites) {
   Plan best(problem, start);
   Field field(problem);
-  double bound = 0;
-  for (int sweep = 1, idle = 0; sweep <= max_sweeps && idle < kPatience; ++sweep) {
-    bound = field.Sweep();
-    if (sweep % kSweepsPerProposal) continue;
-    double saved = best.Fuse(field.Propose());
-    idle = saved > kProgress * best.Seconds() ? 0 : idle + 1;
+  double labels = 0, bound = 0, unavoidable = 0;
+  for (int node = 0; node < problem.graph.nodes(); ++node) {
+    const Doubles& seconds = problem.menu(node).seconds;
+    labels += seconds.size();
+    unavoidable += problem.node_trips[node] * *std::min_element(seconds.begin(), seconds.end());
+  }
+  auto stake = [&] { return best.Seconds() - unavoidable; };
+  auto is_tight = [&] { return best.Seconds() - bound <= kTight * stake(); };
+  for (int sweeps = 0, idle = 0; sweeps < kMaxSweeps && (idle < kPatience || sweeps * labels < kFreeWork);) {
+    double before = bound;
+    do bound = field.Sweep();
+    while (++sweeps % kSweepsPerProposal);
+    double saved = best.Fuse(field.Propose()), seconds = stake();
+    if (is_tight()) break;
+    idle = saved > kProgress * seconds || bound - before > kRise * seconds ? 0 : idle + 1;
   }
   std::vector<Ints> ranked = favourites ? field.Favourites(favourites) : std::vector<Ints>();
-  int labels = 0;
-  for (int node = 0; node < problem.graph.nodes(); ++node) labels += problem.labels(node);
-  for (int node = 0; node < problem.graph.nodes() && labels <= kFewLabels; ++node) {
+  for (int node = 0; node < problem.graph.nodes() && labels <= kFewLabels && !is_tight(); ++node) {
     for (int label = 0; label < problem.labels(node); ++label) {
       Plan other(problem, field.ProposeWith(node, label, best.Seconds()));
       other.Polish();

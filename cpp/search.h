@@ -1,4 +1,4 @@
-// Finds cheap plans by sequential tree-reweighted message passing (TRW-S; Kolmogorov, 2006).
+// Finds cheap plans by taking the best parts of a `Field`'s proposals.
 #pragma once
 
 #include "problem.h"
@@ -13,6 +13,6 @@ struct Found {
   std::vector<Ints> favourites;  // by node: its most promising labels, as many as were asked for
 };
 
-Found Search(Problem& problem, const Ints& start, int max_sweeps, size_t favourites);
+Found Search(Problem& problem, const Ints& start, size_t favourites);
 
 }  // namespace hlopass

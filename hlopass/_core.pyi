@@ -54,7 +54,7 @@ class Problem:
     def charge_rent(self, value_rents: Sequence[float], value_copy_rents: Sequence[float], /) -> None:
         """Prices memory: the seconds for holding each whole array, and for holding a resharded copy of it."""
 
-    def search(self, labels: _Ints, max_sweeps: int, favourites: int, /) -> tuple[list[int], float, list[list[int]]]:
+    def search(self, labels: _Ints, favourites: int, /) -> tuple[list[int], float, list[list[int]]]:
         """Labels that cost no more than these, a lower bound, and so many promising labels for each node."""
 
     def seconds(self, labels: _Ints, /) -> float:

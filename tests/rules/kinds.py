@@ -66,6 +66,16 @@ def write_cache(cache, new, position):
     return lax.dynamic_update_slice(cache, new, (0, position, 0))
 
 
+def recurrent_loss(w, u, xs):
+    def cell(state, x):
+        i, f, g, o = jnp.split(x @ w + state[0] @ u, 4, -1)
+        c = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(c)
+        return (h, c), h
+
+    return (lax.scan(cell, (jnp.zeros(xs.shape[1:]),) * 2, xs)[1] ** 2).mean()
+
+
 def bits(key):
     return jax.random.bits(jax.random.wrap_key_data(key, impl="rbg"), (64, 32))
 
@@ -147,6 +157,11 @@ KINDS = {
     "one_axis_to_the_other": (lambda x: x + 1, [grid(64, 64, spec="a")], P("b"), GRID),
     "concatenate_partly_replicated": (lambda x: jnp.concatenate([x, x * 2]), [grid(64, 16, spec="b")], P("b"), GRID),
     "accumulated_gradient": (accumulated_gradient, [whole(32, 32), columns(6, 16, 32)], WHOLE),
+    "recurrent_gradient": (
+        jax.grad(recurrent_loss, (0, 1)),
+        [whole(32, 128), whole(32, 128), columns(6, 16, 32)],
+        (WHOLE, WHOLE),
+    ),
     "sum_of_products": (lambda x, y, z: x @ y + x**2 @ z, [columns(16, 64), rows(64, 16), rows(64, 16)], WHOLE),
     "global_norm": (lambda x, y: jnp.sqrt((x**2).sum() + (y**2).sum()), [rows(64, 8), columns(8, 64)], WHOLE),
     "softmax": (jax.nn.softmax, [columns(4, 512)], COLUMNS),

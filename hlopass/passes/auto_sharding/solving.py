@@ -12,7 +12,7 @@ from hlopass.passes.auto_sharding.memory import Memory
 from hlopass.passes.auto_sharding.model import Model, Searched
 from hlopass.passes.auto_sharding.progress import progress
 from hlopass.passes.auto_sharding.terms import Terms
-from hlopass.passes.planning.planner import MAX_SWEEPS, Plan
+from hlopass.passes.planning.planner import Plan
 from hlopass.sharding.mesh import Axes
 
 _FAVOURITES = 12
@@ -61,7 +61,7 @@ class _Solver:
         self._units, self._before, self.is_tight = units, plan.options, False
         self._start = [0] * len(menus.of_node)
         say("searching")
-        self._searched = Searched(*self._problem.search(self._start, MAX_SWEEPS, _FAVOURITES))
+        self._searched = Searched(*self._problem.search(self._start, _FAVOURITES))
 
     def cheapest(self) -> float:
         """Adopts the cheapest plan."""
@@ -71,7 +71,7 @@ class _Solver:
         model = Model(self._plan, self._menus, found, self._searched.favourites)
         self._say(f"solving for {model.size:,} variables, for at most {self._time_limit:.0f} s")
         if solution := model.minimize(self._problem.seconds(found[0]), [], self._time_limit):
-            found.append(self._problem.search(solution.labels, MAX_SWEEPS, 0)[0])
+            found.append(self._problem.search(solution.labels, 0)[0])
             bound = max(bound, solution.bound)
         self._adopt(min(found, key=self._problem.seconds))
         return bound
@@ -81,7 +81,7 @@ class _Solver:
         plan, self._plan.options = self._plan, self._before
         for unit in units:
             menus = menus_with_free_inputs(plan, [unit])
-            plan.adopt(menus, problem := plan.problem(menus), problem.search(self._start, MAX_SWEEPS, 0)[0])
+            plan.adopt(menus, problem := plan.problem(menus), problem.search(self._start, 0)[0])
             plan.reprice()
         labels = [{option.placement: label for label, option in enumerate(row)} for row in self._menus.lists]
         rows = zip(plan.options, self._menus.of_node, self._searched.labels, strict=True)
@@ -151,7 +151,7 @@ class _Solver:
         self._say("trading time for memory")
         problem = self._plan.problem(self._menus)
         problem.charge_rent(*memory.rents(steps, price))
-        return Searched(*problem.search(start, MAX_SWEEPS, _FAVOURITES))
+        return Searched(*problem.search(start, _FAVOURITES))
 
     def _measure(self, labels: list[int], memory: Memory) -> _Measured:
         self._adopt(labels)

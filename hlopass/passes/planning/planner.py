@@ -18,8 +18,6 @@ from hlopass.passes.planning.stored import read_placements
 from hlopass.sharding import CostModel, Sharding
 from hlopass.sharding.mesh import Axes
 
-MAX_SWEEPS = 60
-
 
 class Plan:
     """An option for each node of a graph. It starts as propagation leaves it, with stored placements kept."""
@@ -92,7 +90,7 @@ class Plan:
             problem = self.problem(menus)
             labels = problem.cheapest_around(around)
             if search and len(rounds) == 1:
-                labels = problem.search(labels, MAX_SWEEPS, 0)[0]
+                labels = problem.search(labels, 0)[0]
             self.adopt(menus, problem, labels)
         if search and len(rounds) > 1:
             self.improve()
@@ -102,7 +100,7 @@ class Plan:
         for units in self.rounds():
             menus = self.menus(units)
             problem = self.problem(menus)
-            self.adopt(menus, problem, problem.search([0] * len(self.options), MAX_SWEEPS, 0)[0])
+            self.adopt(menus, problem, problem.search([0] * len(self.options), 0)[0])
 
     def adopt(self, menus: Menus, problem: _core.Problem, labels: list[int]) -> None:
         """Takes the options that `labels` pick."""
