@@ -80,6 +80,20 @@ class Fetch:
         """Whether some device needs the fill value in place of an element."""
         return sum(block.size[0] for block in self._blocks) < sum(map(len, self._needs))
 
+    @functools.cached_property
+    def holders(self) -> list[int] | None:
+        """If each device gets one tile whole, as it is or backwards: whose. Else None."""
+        if [block.size[0] for block in self._blocks] != [self.length] * len(self.firsts) or len(self._lanes) != 1:
+            return None
+        [lane], holders = self._lanes, [block.source for block in self._blocks]
+        is_whole = abs(lane.step) == 1 and self._tile(lane.source) == self.length
+        return holders if is_whole and len(set(holders)) == len(holders) else None
+
+    @property
+    def is_backwards(self) -> bool:
+        """Whether the tiles of `holders` arrive reversed."""
+        return all(lane.step < 0 for lane in self._lanes)
+
     def traffic(self, tile: Shape, dim: int, axes: Axes) -> Traffic:
         """What `gather` sends, for sources that have the other dimensions of `tile`."""
         across = math.prod(tile.dims[:dim] + tile.dims[dim + 1 :]) * wire_bytes(tile.dtype)
@@ -188,20 +202,38 @@ class Step(NamedTuple):
 
 def steps_traffic(tile: Shape, steps: Iterable[Step]) -> Iterator[Traffic]:
     """What `gather_steps` sends. Later steps carry what earlier ones brought, so corners need no messages."""
+    swaps, steps = _split_swaps(steps)
     for dim, axes, fetch in steps:
         traffic = fetch.traffic(tile, dim, axes)
         if traffic.bytes:
             yield traffic
         tile = tile.with_dim(dim, fetch.length)
+    if swaps and tile.size:
+        yield Traffic(sum([step.axes for step in swaps], ()), tile.size * wire_bytes(tile.dtype))
 
 
 def gather_steps(
     builder: SpmdBuilder, tile: Instruction, steps: Iterable[Step], fill: Instruction | None
 ) -> Instruction:
     """Gathers along one dimension after another."""
+    swaps, steps = _split_swaps(steps)
     for dim, axes, fetch in steps:
         tile = fetch.gather(builder, [tile], dim, axes, fill)
-    return tile
+    if not swaps:
+        return tile
+    holders = [0]
+    for own in [step.fetch.holders or () for step in swaps]:
+        holders = [major * len(own) + minor for major in holders for minor in own]
+    tile = builder.reverse(tile, sorted(step.dim for step in swaps if step.fetch.is_backwards))
+    axes = sum([step.axes for step in swaps], ())
+    return builder.permute(tile, axes, [(source, target) for target, source in enumerate(holders)])
+
+
+def _split_swaps(steps: Iterable[Step]) -> tuple[list[Step], list[Step]]:
+    """The steps that only swap whole tiles, if there are several: one permute does them all. And the others."""
+    steps = list(steps)
+    swaps = [step for step in steps if (holders := step.fetch.holders) and holders != sorted(holders)]
+    return (swaps, [step for step in steps if step not in swaps]) if len(swaps) > 1 else ([], steps)
 
 
 def spread_steps(builder: SpmdBuilder, tile: Instruction, steps: Iterable[Step], fill: Instruction) -> Instruction:

@@ -11,6 +11,8 @@ from hlopass.rules.base import Dims, Site
 from hlopass.rules.index_values import Ramp, known_component
 from hlopass.rules.spans import BlockRule, index_type, relative
 
+_MAX_STEP = 4  # with a larger one the block is small, and better gathered than allowed to limit the cuts
+
 
 class IndexMap(NamedTuple):
     """The dimension numbers of either op. The *block* is a gather's result, or a scatter's updates."""
@@ -29,12 +31,13 @@ class IndexMap(NamedTuple):
         return tuple([known_component(self.indices, self.vector_dim, at) for at in range(len(self.indexed))])
 
     def counted(self, known: Mapping[int, Ramp | None]) -> dict[int, int]:
-        """Like `batching`, for the dimensions of the array that an iota of their own size indexes."""
+        """Like `batching`, for the dimensions of the array that an iota runs through from end to end."""
         found: dict[int, int] = {}
         for dim, ramp in known.items():
             if ramp is None or ramp.dim is None or ramp.dim in (*self.batching.values(), *found.values()):
                 continue
-            if (ramp.first, self.lengths[dim], self.array.dims[dim]) == (0, 1, self.indices.shape.dims[ramp.dim]):
+            spans_it = self.array.dims[dim] == ramp.step * self.indices.shape.dims[ramp.dim]
+            if spans_it and 0 <= ramp.first < ramp.step <= _MAX_STEP and self.lengths[dim] == 1:
                 found[dim] = ramp.dim
         return found
 
@@ -58,10 +61,12 @@ class IndexedRule(BlockRule):
         self.window_dims, self.indexed, self.vector_dim = numbers.window_dims, numbers.indexed, numbers.vector_dim
         known = dict(zip(numbers.indexed, numbers.known(), strict=True))
         batch = {dim: size for dim, size in enumerate(numbers.indices.shape.dims) if dim != numbers.vector_dim}
-        self.counted = numbers.counted(known)
-        parallel = {**numbers.batching, **self.counted}
+        counted = numbers.counted(known)
+        parallel = {**numbers.batching, **counted}
         indices = {d: self.factor(size) for d, size in batch.items() if cuts_lookups or d in parallel.values()}
         self.lookups = [factor for dim, (factor,) in indices.items() if dim not in parallel.values()]
+        self.ramps = {dim: ramp for dim, ramp in known.items() if ramp and dim in counted}
+        self.even = [*self.even, *[indices[counted[dim]][0] for dim, ramp in self.ramps.items() if ramp.step > 1]]
         array: list[tuple[int, ...]] = []
         block: dict[int, tuple[int, ...]] = {}
         own: tuple[int, ...]
@@ -95,8 +100,12 @@ class IndexedRule(BlockRule):
         starts = dict.fromkeys([span.dim for span in self.spans], builder.full(Shape(dtype, batch), 0))
         fits = builder.full(Shape("pred", batch), True)
         for at, dim in enumerate(self.indexed):
-            if dim in self.counted:  # the padding of the indices must not lead into real rows
-                starts[dim] = builder.iota(Shape(dtype, batch), self.counted[dim] - (self.counted[dim] > vector_dim))
+            if dim in self.ramps:  # the padding of the indices must not lead into real rows
+                first, along, step = self.ramps[dim]
+                assert along is not None
+                starts[dim] = builder.iota(Shape(dtype, batch), along - (along > vector_dim))
+                if step > 1:
+                    starts[dim] = builder.binary("add", builder.binary("multiply", starts[dim], step), first)
                 continue
             entry = builder.slice_dim(indices, vector_dim, at, at + 1) if len(self.indexed) > 1 else indices
             entry = builder.reshape(entry, batch)

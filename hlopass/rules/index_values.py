@@ -11,14 +11,16 @@ from hlopass.ir.names import GROUP_TARGET
 
 _MAX_DEPTH = 16
 _UNCHANGED = ("copy", "convert", "opt-barrier")
+_ARITHMETIC = ("add", "compare", "multiply", "select")
 _SAME_VALUE_CALLS = ("Sharding", GROUP_TARGET)
 
 
 class Ramp(NamedTuple):
-    """The integers `first + i`, where `i` is the position along `dim`; or `first` everywhere."""
+    """The integers `first + step * i`, where `i` is the position along `dim`; or `first` everywhere."""
 
     first: int
     dim: int | None = None
+    step: int = 1  # above 0
 
 
 def known_scalar(index: Instruction) -> int | None:
@@ -49,7 +51,7 @@ class _Tracer:
             found = self._evaluate(op, plane, depth - 1)
             if found is not None and (dim := found.dim) is not None:
                 if plane and plane[0] == dim:
-                    found = Ramp(found.first + plane[1])
+                    found = Ramp(found.first + found.step * plane[1])
                 elif op.shape.dims[dim] == 1:
                     found = Ramp(found.first)
             low, high = value_range(op.shape.dtype)
@@ -74,10 +76,10 @@ class _Tracer:
             found = self.ramp(op.operands[0], inner, depth)
             if found is None or found.dim is None:
                 return found
-            return Ramp(found.first, places[found.dim]) if found.dim in places else None
+            return found._replace(dim=places[found.dim]) if found.dim in places else None
         if op.opcode == "concatenate":
             return self._concatenated(op, plane, depth)
-        return self._arithmetic(op, plane, depth) if op.opcode in ("add", "compare", "select") else None
+        return self._arithmetic(op, plane, depth) if op.opcode in _ARITHMETIC else None
 
     def _concatenated(self, op: Instruction, plane: _Plane, depth: int) -> Ramp | None:
         if len(op.operands) == 1:
@@ -97,10 +99,15 @@ class _Tracer:
         if op.opcode == "select":
             return self.ramp(op.operands[1 if left.first else 2], plane, depth) if left.dim is None else None
         right = self.ramp(op.operands[1], plane, depth)
+        if right is not None and left.dim is None and op.opcode != "compare":
+            left, right = right, left
         if right is None or right.dim is not None:
             return None
         if op.opcode == "add":
-            return Ramp(left.first + right.first, left.dim)
+            return left._replace(first=left.first + right.first)
+        if op.opcode == "multiply":
+            step = 1 if left.dim is None else left.step * right.first
+            return Ramp(left.first * right.first, left.dim, step) if step > 0 else None
         direction, is_less = op.attrs.comparison_direction, left.first < right.first
         if direction not in ("LT", "GE") or is_less != (_last(left, op) < right.first):
             return None
@@ -108,7 +115,7 @@ class _Tracer:
 
 
 def _last(ramp: Ramp, op: Instruction) -> int:
-    return ramp.first + (0 if ramp.dim is None else op.shape.dims[ramp.dim] - 1)
+    return ramp.first + (0 if ramp.dim is None else ramp.step * (op.shape.dims[ramp.dim] - 1))
 
 
 def _places(op: Instruction) -> dict[int, int]:
@@ -134,4 +141,6 @@ def _constant(op: Instruction, plane: _Plane) -> Ramp | None:
     first = int(values[0].real)
     if all(value == first for value in values):
         return Ramp(first)
-    return Ramp(first, long[0]) if all(value == first + i for i, value in enumerate(values)) else None
+    step = int(values[1].real) - first
+    is_ramp = step > 0 and all(value == first + step * i for i, value in enumerate(values))
+    return Ramp(first, long[0], step) if is_ramp else None

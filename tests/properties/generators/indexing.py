@@ -60,11 +60,14 @@ def _lookup(b, dims):
     roles = [b.choice(["indexed", "indexed", "window", "batching", "iota"]) for _ in dims]
     lengths = [_length(b, n) if role in ("indexed", "window") else 1 for role, n in zip(roles, dims, strict=True)]
     parallel = [dim for dim, role in enumerate(roles) if role in ("batching", "iota")]
-    batch = b.shuffled([(dim, dims[dim]) for dim in parallel] + [(None, n) for n in b.dims(0, 2 - bool(parallel))])
+    steps = {dim: b.choice([1, 2, 2, 3]) if roles[dim] == "iota" else 1 for dim in parallel}
+    batch = b.shuffled(
+        [(dim, -(-dims[dim] // steps[dim])) for dim in parallel] + [(None, n) for n in b.dims(0, 2 - bool(parallel))]
+    )
     sizes, place = [size for _, size in batch], {dim: at for at, (dim, _) in enumerate(batch)}
     indexed = b.shuffled(dim for dim, role in enumerate(roles) if role in ("indexed", "iota"))
     dtype, vector_dim = b.choice(INTEGERS), b.integer(0, len(batch))
-    entries = [_entry(b, Shape(dtype, sizes), dims[dim], place.get(dim)) for dim in indexed]
+    entries = [_entry(b, Shape(dtype, sizes), dims[dim], place.get(dim), steps.get(dim)) for dim in indexed]
     if len(entries) == 1 and vector_dim == len(batch) and b.chance():
         indices = entries[0]
     elif entries:
@@ -81,14 +84,14 @@ def _lookup(b, dims):
     return Lookup(lengths, dropped, indexed, batching, vector_dim, window_dims, block, indices)
 
 
-def _entry(b, shape, size, along):
+def _entry(b, shape, size, along, step):
     """One entry of the index vectors: free, constant, or an iota in one of the ways that frameworks write it."""
     if along is None:
         return b.full(shape, _constant_index(b, shape.dtype, size)) if b.chance(4) else b.input(shape)
-    row = shape.with_dims([size])
-    counts = b.constant(row, range(size)) if b.chance(3) else b.iota(row, 0)
-    if b.chance(5):
-        counts = b.binary("add", counts, 1)  # which is not parallel
+    row = shape.with_dims([shape.dims[along]])
+    counts = b.constant(row, range(0, size, step)) if b.chance(3) else b.binary("multiply", b.iota(row, 0), step)
+    if b.chance(3):
+        counts = b.binary("add", b.full(row, 1), counts)  # which is parallel only with a step
     if b.chance():
         counts = b.select(b.compare("LT", counts, b.choice([0, 0, 2])), b.binary("add", counts, size), counts)
     return b.broadcast(counts, shape.dims, [along])
