@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +15,7 @@ from hlopass.passes.verify_spmd.boundary import Boundary
 from hlopass.passes.verify_spmd.collectives import CollectiveOps
 from hlopass.passes.verify_spmd.devices import Devices, Grouping, first_split
 from hlopass.passes.verify_spmd.exchanges import Exchanges
-from hlopass.passes.verify_spmd.facts import PARTIAL, Fact, Value, either
+from hlopass.passes.verify_spmd.facts import PARTIAL, Fact, Value, cuts, either
 from hlopass.passes.verify_spmd.local import LocalOps
 
 _IDENTITIES = frozenset(("async-update", "domain", "opt-barrier", "tuple"))
@@ -95,7 +97,7 @@ class Analysis:
             return _fitted(operands, count)
         kind, is_manual = collective_kind(op), MANUAL in op.frontend
         if opcode in ("slice", "reshape") and (part := packs.part_of(op)):
-            return self._packed(run, *part)
+            return self._packed(run, op, *part)
         if not is_manual and not packs.is_pack(op):
             self._check_partials(run, op, operands, kind)
         if kind:
@@ -108,9 +110,19 @@ class Analysis:
             return [r._replace(roles=(0,) * len(r.roles), is_trusted=r.is_trusted or is_own) for r in results]
         return results
 
-    def _packed(self, run: _Run, collective: Instruction, part: Instruction) -> Value:
+    def _packed(self, run: _Run, op: Instruction, collective: Instruction, part: Instruction) -> Value:
         self._check_partials(run, collective, self._values[part], collective.opcode)
-        return self._collectives.results(collective, collective.opcode, self._values[part])
+        [fact] = self._collectives.results(collective, collective.opcode, self._values[part])
+        if collective.opcode != "reduce-scatter":
+            return [fact]
+        axes = self._devices.grouping(collective).axes
+        readings = [
+            [cuts(dim) if axis in axes else role for axis, role in enumerate(self._values[whole][0].roles)]
+            for whole, dim in packs.scattered_from(op, part)
+        ] or [[role * (role == PARTIAL) for role in fact.roles]]
+        return [
+            fact.with_roles(all(row) and functools.reduce(operator.or_, row) for row in zip(*readings, strict=True))
+        ]
 
     def _check_partials(self, run: _Run, op: Instruction, operands: Value, kind: str | None) -> None:
         for index, operand in enumerate(operands):

@@ -6,10 +6,13 @@ The parts of a pack may be sharded in different ways, so each is followed as if 
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
 
 from hlopass.ir import Instruction
 
 _KINDS = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter")
+_LAYOUT_OPS = 3  # a reshape, a transpose and a reshape
 
 
 def is_pack(op: Instruction) -> bool:
@@ -26,10 +29,24 @@ def part_of(op: Instruction) -> tuple[Instruction, Instruction] | None:
     if part is None:
         return None
     collective = piece.operands[0]
-    if piece is op:
+    if piece is op or collective.opcode == "reduce-scatter":
         return collective, part
     is_restored = collective.opcode == "all-reduce" and part.opcode == "reshape" and part.operands[0].shape is op.shape
     return (collective, part.operands[0]) if is_restored else None
+
+
+def scattered_from(op: Instruction, part: Instruction) -> Iterator[tuple[Instruction, int]]:
+    """Each array that a reduce-scatter's `part` may have been laid out from to give `op`, and the dimension cut."""
+    dims, major = op.shape.dims, 1
+    for _ in range(_LAYOUT_OPS + 1):
+        cut = [dim for dim, pair in enumerate(zip(dims, part.shape.dims, strict=False)) if pair[0] != pair[1]]
+        if part.shape.rank == len(dims) and len(cut) == 1 and math.prod(dims[: cut[0]]) == major:
+            yield part, cut[0]
+        if part.opcode == "transpose" and part.attrs.dimensions == (1, 0, 2) and major == 1:
+            major = part.shape.dims[1]
+        elif part.opcode != "reshape":
+            return
+        [part] = part.operands
 
 
 def _sliced_part(op: Instruction) -> Instruction | None:
