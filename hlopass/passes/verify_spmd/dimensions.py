@@ -54,7 +54,9 @@ def _reshape(op: Instruction) -> Targets:
     source = source.operands[0] if source.opcode == "transpose" else source
     source = source.operands[0] if source.opcode == "slice" else source  # of a pack
     if source.opcode == "all-to-all":  # the received parts are minor to any axes that already cut their dimension
-        row = [role or cuts(sum(before < rows for before in new) - 1) for role, rows in zip(row, old, strict=False)]
+        for dim, (rows, following) in enumerate(itertools.pairwise(old)):
+            if rows > 1 and (not row[dim] or rows == following):
+                row[dim] |= cuts(sum(before < rows for before in new) - 1)
     return [row]
 
 
