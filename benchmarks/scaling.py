@@ -8,10 +8,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 import hlopass
 from benchmarks.models import transformer
 from hlopass.sharding.units import format_bytes, format_seconds
 
+_CASES = (
+    ("75 layers", 75, "data=2,model=4"),
+    ("10x the layers", 750, "data=2,model=4"),
+    ("4,096 devices", 75, "data=256,model=16"),
+)
+_ROUNDS = 3
 _RUN = """
 import sys, time, hlopass
 from benchmarks.measure import peak_memory
@@ -21,23 +29,28 @@ print(time.perf_counter() - start, peak_memory())
 """
 
 
-def measure(layers: int, mesh: str) -> tuple[float, ...]:
-    module = transformer(layers, mesh, fsdp=True, batch=512, heads=64)
-    with tempfile.TemporaryDirectory() as scratch:
-        hlopass.write_module(module, path := Path(scratch, "module.pb"))
-        seconds, memory = map(float, subprocess.check_output([sys.executable, "-c", _RUN, path]).split())
-    size = sum(map(len, module.computations))
-    print(
-        f"{layers:4} layers, {size:8,} instructions, {mesh:18} {format_seconds(seconds):>8} {format_bytes(memory):>8}"
-    )
-    return seconds, memory
+def measure(paths: list[Path]) -> list[list[float]]:
+    """The median seconds and memory for each module. They take turns, so that a slow spell of the machine hits all."""
+    rounds = [
+        [subprocess.check_output([sys.executable, "-c", _RUN, path]).split() for path in paths] for _ in range(_ROUNDS)
+    ]
+    return np.median(np.array(rounds, float), axis=0).tolist()
 
 
 def main() -> None:
-    base = measure(75, "data=2,model=4")
-    for label, layers, mesh in (("10x the layers", 750, "data=2,model=4"), ("4,096 devices", 75, "data=256,model=16")):
-        seconds, memory = measure(layers, mesh)
-        print(f"{label}: x{seconds / base[0]:.1f} the time, x{memory / base[1]:.1f} the memory")
+    with tempfile.TemporaryDirectory() as scratch:
+        paths, sizes = [Path(scratch, f"{number}.pb") for number in range(len(_CASES))], []
+        for path, (_, layers, mesh) in zip(paths, _CASES, strict=True):
+            module = transformer(layers, mesh, fsdp=True, batch=512, heads=64)
+            hlopass.write_module(module, path)
+            sizes.append(sum(map(len, module.computations)))
+        figures = measure(paths)
+    base_seconds, base_memory = figures[0]
+    for (label, _, mesh), size, (seconds, memory) in zip(_CASES, sizes, figures, strict=True):
+        print(
+            f"{label:15}{size:8,} instructions, {mesh:18}{format_seconds(seconds):>8} x{seconds / base_seconds:<5.1f}"
+            f"{format_bytes(memory):>8} x{memory / base_memory:.1f}"
+        )
 
 
 if __name__ == "__main__":
