@@ -1,6 +1,6 @@
 """Three ways to use hlopass from a compiler that holds none of its objects.
 
-JAX_NUM_CPU_DEVICES=8 python examples/other_compilers.py
+python examples/other_compilers.py
 """
 
 from typing import Any
@@ -35,4 +35,5 @@ def shardings_only() -> str:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
     print(f"a proto of {len(protos())} bytes\n\n{stablehlo()}\n{shardings_only()}")

@@ -1,6 +1,6 @@
 """Trains a small GPT as 2 stages x (2 data x 2 tensor), with 1F1B and 4 microbatches, beside one device.
 
-JAX_NUM_CPU_DEVICES=8 python examples/train_gpt_pipeline.py
+python examples/train_gpt_pipeline.py
 """
 
 from collections.abc import Iterator
@@ -99,6 +99,7 @@ def pipelined() -> Any:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
     print("step  pipeline  one device")
     for number, (ours, plain) in enumerate(zip(train(pipelined(), 20), train(jax.jit(train_step), 20), strict=True)):
         print(f"{number:4}  {ours:8.5f}  {plain:10.5f}")

@@ -1,6 +1,6 @@
 """Trains in f16 with a dynamic loss scale. A step that overflows is skipped, and sends no gradient.
 
-JAX_NUM_CPU_DEVICES=8 python examples/train_mixed_precision.py
+python examples/train_mixed_precision.py
 """
 
 from typing import Any
@@ -48,5 +48,6 @@ def sharded_step() -> Any:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
     for loss, scale, was_skipped in train(sharded_step(), init(), 12):
         print(f"loss {loss:.4f}, scale {scale:9.0f}{', skipped' * was_skipped}")

@@ -1,6 +1,6 @@
 """Trains a small ResNet with Flax and Optax. Only the mesh and the specs differ between the layouts.
 
-JAX_NUM_CPU_DEVICES=8 python examples/train_resnet.py [data|fsdp|tensor]
+python examples/train_resnet.py [data|fsdp|tensor]
 """
 
 import sys
@@ -82,5 +82,6 @@ def train(layout: str, steps: int) -> tuple[Any, Any, list[float]]:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
     step, _, losses = train(sys.argv[1] if len(sys.argv) > 1 else "data", 20)
     print(f"{step.report}\nthe loss went from {losses[0]:.3f} to {losses[-1]:.3f}")

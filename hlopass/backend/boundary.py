@@ -45,7 +45,7 @@ class Crossing:
             merged = np.moveaxis(grid, uneven, range(-len(uneven), 0)).reshape(*counts, -1)
             self.sharding = to_jax_sharding(merged, mesh)
         elif self._only is not None:
-            self.sharding = jax.sharding.SingleDeviceSharding(self._only)
+            self.sharding = jax.sharding.make_single_device_sharding(self._only)
 
     @property
     def is_direct(self) -> bool:

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from jax._src import config, core, sharding_impls
 from jax._src.interpreters import pxla
 from jax._src.tree_util import dispatch_registry
+from jax.sharding import make_single_device_sharding
 from jaxlib import _jax, _xla, utils, xla_client
 
 from hlopass.ir import HloError, Message
@@ -151,6 +152,12 @@ def run(loaded: Loaded, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]
     return list(loaded.execute_sharded(arguments).disassemble_into_single_device_arrays())
 
 
+def is_single_device(sharding: Any) -> bool:
+    """Whether a JAX sharding names one device and no mesh."""
+    test = getattr(jax.sharding, "is_single_device_sharding", None)  # jax 0.10 lacks it, and 0.12 deprecates the class
+    return bool(test(sharding)) if test else isinstance(sharding, jax.sharding.SingleDeviceSharding)
+
+
 def run_tiles(loaded: Loaded, devices: Sequence[Any], inputs: Sequence[Sequence[Any]]) -> list[list[Any]]:
     """Runs on NumPy arrays. Inputs and outputs are indexed by number and then by device."""
     sharding = sharding_impls.GSPMDSharding.get_replicated(tuple(devices))
@@ -159,7 +166,7 @@ def run_tiles(loaded: Loaded, devices: Sequence[Any], inputs: Sequence[Sequence[
         # One at a time: a replicated put would send the first tile to every device.
         aval = jax.core.ShapedArray(tiles[0].shape, tiles[0].dtype)
         buffers = [
-            _jax.batched_device_put(aval, jax.sharding.SingleDeviceSharding(device), [tile], [device], enable_x64=True)
+            _jax.batched_device_put(aval, make_single_device_sharding(device), [tile], [device], enable_x64=True)
             for tile, device in zip(tiles, devices, strict=True)
         ]
         arguments.append(assemble(aval, sharding, buffers))

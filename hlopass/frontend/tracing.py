@@ -167,7 +167,7 @@ class Call:
 def _placed(leaf: Any) -> Any:
     """The sharding of an array that has been put on several devices or on a mesh."""
     sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    return None if isinstance(sharding, jax.sharding.SingleDeviceSharding) else sharding
+    return None if xla.is_single_device(sharding) else sharding
 
 
 def search_options(auto: bool | Mapping[str, Any]) -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from hlopass.backend import xla
 from hlopass.pipeline.blocks import Region, Send, plan_blocks, tiles
 
 Origin = tuple[int, ...]
@@ -55,7 +56,7 @@ def elsewhere(shape: tuple[int, ...], dtype: Any, sharding: jax.sharding.Shardin
 
 
 def _is_global(array: jax.Array) -> bool:
-    return not isinstance(array.sharding, jax.sharding.SingleDeviceSharding)
+    return not xla.is_single_device(array.sharding)
 
 
 def _is_local(device: Any) -> bool:
