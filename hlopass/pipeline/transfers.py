@@ -1,4 +1,4 @@
-"""Moves arrays between meshes, block by block, without waiting and without the host."""
+"""Moves arrays between meshes, block by block and without the host."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Origin = tuple[int, ...]
 
 
 def transfer(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """`array` with another sharding, on any devices. The result is not waited for.
+    """`array` with another sharding, on any devices. It waits only for blocks between CPU processes.
 
     Every process that has a device of either sharding must call it. A NumPy array, or a JAX array on
     no mesh, is taken to be the same in all of them.
@@ -92,7 +92,10 @@ def _between_processes(send: Send, own: jax.Array) -> jax.Array:
     """Both processes run one permute over the two devices, so the block takes the transport of JAX's collectives."""
     sharding, permute = _permute(send.source, send.target, own.shape, own.dtype)
     pair = jax.make_array_from_single_device_arrays((2, *own.shape), sharding, [own[None]])
-    received: jax.Array = permute(pair).addressable_shards[0].data[0]
+    # The CPU client may have just one thread for each device, and does not order this permute with the launches of a
+    # whole mesh. Left in flight, permutes and a stage's collective can each hold the threads that the other needs.
+    settle: Callable[[Any], Any] = jax.block_until_ready if send.source.platform == "cpu" else lambda x: x
+    received: jax.Array = settle(permute(settle(pair))).addressable_shards[0].data[0]
     return received
 
 

@@ -53,6 +53,32 @@ print("result", json.dumps([data_parallel(3), pipelined(3), np.asarray(copied).t
             assert bits == np.float32([-0.0, 1e-42] * 4).tobytes().hex()
 
 
+def test_transfers_and_collectives_in_flight_do_not_starve_each_other():
+    code = """
+from hlopass.pipeline.transfers import transfer
+
+first, second = [jax.NamedSharding(Mesh(row, ("data",)), P("data")) for row in np.reshape(jax.devices(), (2, 4))]
+
+@functools.partial(jax.jit, out_shardings=first)
+def work(x):
+    for _ in range(8):
+        x = x @ jnp.ones((256, 256)) / 256 + (x.mean() > 0)
+    return x
+
+x = transfer(np.ones((256, 256), np.float32), first)
+for _ in range(100):
+    if jax.process_index() == 0:
+        x = work(x)
+        busy = work(x)
+    arrived = transfer(x, second)
+print("result", [float(shard.data.mean()) for shard in arrived.addressable_shards])
+"""
+    with pair(code) as processes:
+        results = [process.communicate(timeout=120) for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], results
+        assert f"result {[801.0] * 4}" in results[1][0]
+
+
 def test_when_one_process_dies_the_other_ends_with_an_error():
     code = """
 def dying(steps):
