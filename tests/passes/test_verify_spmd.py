@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import hlopass
@@ -25,6 +27,13 @@ def test_a_partial_sum_may_be_negated_but_not_squashed():
     verify(text % (PRODUCT, "negate", SUM % "t"))
     with pytest.raises(hlopass.HloError, match="tanh needs the whole sum"):
         verify(text % (PRODUCT, "tanh", SUM % "t"))
+
+
+def test_a_product_after_an_exchange_of_blocks_is_not_taken_for_partial():
+    """Permutes move the cut off the contracted dimension. The module is stored, so no cheaper route replaces them."""
+    module = hlopass.read_module(Path(__file__).with_name("exchange_then_dot.hlo"))
+    assert len(collectives(module, "collective-permute")) == 6
+    hlopass.run_passes(module, "verify-spmd")
 
 
 def test_an_output_that_only_claims_to_be_replicated():
